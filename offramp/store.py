@@ -16,9 +16,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from offramp.progress import say
-from offramp.runtime.bundle import staging_prefix, unfinished_exports
+from offramp.runtime.bundle import sha256, staging_prefix, unfinished_exports
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.schema import MANIFEST, Document, Manifest, checksum
+from offramp.runtime.version import __version__
 
 LOCK = ".lock"
 FOLDER_PREFIX = "model-"
@@ -39,6 +40,33 @@ def put(folder: Path, name: str, content: bytes | Document) -> str:
 def commit(root: Path, manifest: Manifest) -> None:
     fields = manifest.model_dump(mode="json")
     put(root, MANIFEST, json.dumps(fields | {"checksum": checksum(fields)}, indent=1).encode())
+
+
+def commit_export(
+    folder: Path,
+    format_version: int,
+    info: Document,
+    reference: Document,
+    ledger: Document,
+    specs: dict[str, str],
+) -> Manifest:
+    """Make `folder`, with every file in it, a bundle that has no target yet."""
+    documents = {
+        "model": put(folder, "model.json", info),
+        "reference": put(folder, "reference.json", reference),
+        "ledger": put(folder, "rows.*.json", ledger),
+    }
+    manifest = Manifest(
+        format_version=format_version,
+        offramp_version=__version__,
+        folder=folder.name,
+        specs=specs,
+        targets={},
+        files={path.name: sha256(path) for path in sorted(folder.iterdir())},
+        **documents,
+    )
+    commit(folder.parent, manifest)
+    return manifest
 
 
 def sweep(root: Path) -> None:

@@ -11,7 +11,7 @@ from offramp import OfframpError, store
 from offramp.calibrate.job import calibrate
 from offramp.export.job import export
 from offramp.runtime.bundle import open_bundle, unfinished_exports
-from offramp.runtime.model import tokenizer_of
+from offramp.runtime.predictor import tokenizer_of
 from tests import tiny
 
 
@@ -79,7 +79,7 @@ def test_a_load_that_a_writer_overtakes_serves_the_new_bundle(
         small_export(classifier, bundle, data)
         return tokenizer_of(opened)
 
-    monkeypatch.setattr("offramp.runtime.model.tokenizer_of", overtaken)
+    monkeypatch.setattr("offramp.runtime.predictor.tokenizer_of", overtaken)
     assert offramp.load(bundle).certificate.tolerance == 0.25
 
 

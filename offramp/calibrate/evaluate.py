@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from offramp.calibrate.generation.evaluate import TextEvaluation, evaluate_texts
 from offramp.calibrate.losses import LOSSES, inconsistent
 from offramp.calibrate.pvalues import binomial_interval
 from offramp.data.labels import gold_scores
@@ -13,11 +14,13 @@ from offramp.data.rows import read_rows
 from offramp.graphs.flops import original_flops, served_flops
 from offramp.graphs.spec import EncoderSpec, ExitHeads
 from offramp.progress import bar
-from offramp.runtime.bundle import open_bundle
+from offramp.runtime import canaries
+from offramp.runtime.bundle import GeneratorBundle, open_bundle
 from offramp.runtime.engine import BACKENDS, Array
-from offramp.runtime.errors import look_up
+from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.loop import Chain
-from offramp.runtime.model import certified_chain, thread_count, tokenizer_of
+from offramp.runtime.model import thread_count
+from offramp.runtime.predictor import Predictor
 from offramp.runtime.schema import Document
 from offramp.runtime.tasks import scores_of
 
@@ -56,13 +59,21 @@ def evaluate(
     backend: str = "cpu",
     threads: int | None = None,
     batch_size: int = 32,
-) -> Evaluation:
+    distance: str | None = None,
+) -> Evaluation | TextEvaluation:
     device, threads = look_up(BACKENDS, backend, "backend"), thread_count(threads)
     bundle = open_bundle(root)
-    info, tokenizer = bundle.info, tokenizer_of(bundle)
-    rows = list(read_rows(data, columns, info.pairs))
+    rows = list(read_rows(data, columns, bundle.info.pairs))
+    if isinstance(bundle, GeneratorBundle):
+        return evaluate_texts(bundle, rows, backend, threads, batch_size, distance)
+    info = bundle.info
+    if distance is not None:
+        raise OfframpError(f"--distance is for generation, and this bundle's task is {info.task}")
     gold = gold_scores(rows, info.task, info.labels)
-    chain, certificate = certified_chain(bundle, tokenizer, backend, threads)
+    policy, certificate = bundle.target(backend)
+    predictor = Predictor(bundle, policy, device, threads)
+    canaries.checked(certificate, predictor, bundle)
+    chain, tokenizer = predictor.chain, predictor.tokenizer
     reference = Chain(bundle.folder, bundle.reference, device, threads)
 
     parts = []
@@ -81,8 +92,6 @@ def evaluate(
         bundle.read(info.heads, ExitHeads),
     )
     live = {depth: heads.heads[depth] for depth in certificate.exits}
-    ledger = bundle.read(bundle.manifest.ledger, Ledger)
-    known = {*ledger.fitted, *ledger.calibrated}
     scores = [scores_of(logits, info.activation) for logits in (served, original)]
     return Evaluation(
         rows=len(rows),
@@ -91,18 +100,13 @@ def evaluate(
         interval=binomial_interval(changed, len(rows), CONFIDENCE),
         interval_confidence=CONFIDENCE,
         tolerance=certificate.tolerance,
-        comparable=not (
-            certificate.conditional
-            or certificate.grouped
-            or certificate.distinct
-            or certificate.unseen_only
-        ),
+        comparable=certificate.bounds_row_mean,
         num_layers=info.num_layers,
         mean_depth=float(depths.mean()),
         exits={depth: int((depths == depth).sum()) for depth in (*live, info.num_layers)},
         flops_saved=1 - served_flops(spec, live, lengths, depths) / original_flops(spec, lengths),
         truncated=int(truncated.sum()),
-        seen=sum(ledger.digest(row.key) in known for row in rows),
+        seen=bundle.read(bundle.manifest.ledger, Ledger).count_seen(rows),
         quality=_quality(info.task, scores[0], scores[1], gold),
     )
 

@@ -11,9 +11,20 @@ WARN_REPEATS = 0.1
 
 def promise(settings: Settings, task: str, margin: float | None, splits: Splits) -> str:
     if settings.method == "ltt":
-        opening = f"With {_percent(settings.confidence)} confidence"
+        opening = f"With {percent(settings.confidence)} confidence"
     else:
         opening = "On average over calibration samples"
+    inputs = covered_inputs(settings, splits)
+    event = LOSSES[task].event.format(margin=margin)
+    sentence = (
+        f"{opening}, this bundle {event} on at most {percent(settings.tolerance)} of {inputs}"
+    )
+    if settings.conditional and not (splits.grouped or splits.unseen_only):
+        sentence += f", so it keeps at least {percent(1 - settings.tolerance)} of its accuracy"
+    return sentence + "."
+
+
+def covered_inputs(settings: Settings, splits: Splits) -> str:
     inputs = f"{'distinct ' if settings.distinct else ''}inputs like the calibration rows"
     if settings.conditional:
         inputs += " that the original gets right"
@@ -21,13 +32,7 @@ def promise(settings: Settings, task: str, margin: float | None, splits: Splits)
         inputs += ", other than those that trained its heads"
     if splits.grouped:
         inputs += " (every group weighing the same)"
-    event = LOSSES[task].event.format(margin=margin)
-    sentence = (
-        f"{opening}, this bundle {event} on at most {_percent(settings.tolerance)} of {inputs}"
-    )
-    if settings.conditional and not (splits.grouped or splits.unseen_only):
-        sentence += f", so it keeps at least {_percent(1 - settings.tolerance)} of its accuracy"
-    return sentence + "."
+    return inputs
 
 
 def no_promise(reason: str) -> str:
@@ -35,9 +40,14 @@ def no_promise(reason: str) -> str:
 
 
 def notes(counts: RowCounts, served: Candidate, splits: Splits, max_length: int) -> tuple[str, ...]:
-    found = []
+    found = row_notes(counts, splits, max_length)
     if served != REFERENCE and not served.exits:
-        found.append("no exit both saved time and passed the test, so every row runs all layers")
+        return "no exit both saved time and passed the test, so every row runs all layers", *found
+    return found
+
+
+def row_notes(counts: RowCounts, splits: Splits, max_length: int) -> tuple[str, ...]:
+    found = []
     if counts.set_aside:
         found.append(f"{counts.set_aside:,} rows overlap another split and were set aside")
     if splits.unseen_only:
@@ -63,5 +73,5 @@ def notes(counts: RowCounts, served: Candidate, splits: Splits, max_length: int)
     return tuple(found)
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     return f"{share * 100:.10g}%"

@@ -70,6 +70,21 @@ def binomial_interval(losses: int, n: int, confidence: float) -> tuple[float, fl
     return float(low), float(high)
 
 
+def mean_interval(losses: Array, confidence: float) -> tuple[float, float]:
+    """The means that neither one-sided betting test rejects. `losses` must be in a random order."""
+    tail = (1 - confidence) / 2
+
+    def upper(values: Array) -> float:
+        steps = 10_000
+        rejected = bisect_left(
+            range(steps), True, key=lambda i: _betting(values, i / steps, tail) <= tail
+        )
+        return rejected / steps
+
+    with np.errstate(divide="ignore"):  # at a mean of 0, a loss of 1 takes all the wealth
+        return 1 - upper(1 - losses), upper(losses)
+
+
 def _binomial(losses: Array, tolerance: float, delta: float) -> float:
     if not ((losses == 0) | (losses == 1)).all():
         raise ValueError("the binomial test needs losses of 0 or 1")

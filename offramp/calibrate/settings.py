@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, Self
 
@@ -10,8 +11,13 @@ from offramp.calibrate.pvalues import exact, fewest_rows
 from offramp.graphs.heads import CONFIDENCES
 from offramp.runtime.engine import BACKENDS
 from offramp.runtime.errors import OfframpError, look_up
+from offramp.runtime.generation.schema import MEASURES
 
 METHODS = ("ltt", "shared", "independent")
+CONSISTENCIES = ("textual", "risk")
+BOUNDS = ("betting", "hoeffding")
+CALM_TEMPERATURE = 4.0
+FOR_GENERATION = ("distance", "consistency", "bound", "decay", "no_screen")
 
 
 @dataclass(frozen=True)
@@ -21,13 +27,19 @@ class Settings:
     method: str = "ltt"
     precision: str = "auto"
     backend: str = "cpu"
-    measure: str = "meta"
+    measure: str | None = None
     margin: float | None = None
     conditional: bool = False
     distinct: bool = False
     fresh: bool = False
     threads: int | None = None
     batch_size: int = 1  # the one at which configurations are timed
+    distance: str | None = None
+    consistency: str | None = None
+    bound: str | None = None
+    decay: str | None = None  # "none", or a temperature; by default the search chooses
+    no_screen: bool = False
+    generation: bool = False  # set by `for_task`
 
     def __post_init__(self) -> None:
         for flag, level in (("--tolerance", self.tolerance), ("--confidence", self.confidence)):
@@ -36,7 +48,15 @@ class Settings:
         if self.margin is not None and not 0 < self.margin < math.inf:
             raise OfframpError(f"--margin must be a number above 0, got {self.margin:g}")
         look_up(dict.fromkeys(METHODS), self.method, "method")
-        look_up(CONFIDENCES, self.measure, "measure")
+        named = {
+            "measure": (*CONFIDENCES, *MEASURES),
+            "consistency": CONSISTENCIES,
+            "bound": BOUNDS,
+        }
+        for name, values in named.items():
+            if getattr(self, name) is not None:
+                look_up(dict.fromkeys(values), getattr(self, name), name)
+        _decays(self.decay)
         offered = ("auto", *look_up(BACKENDS, self.backend, "backend").precisions)
         look_up(dict.fromkeys(offered), self.precision, f"{self.backend} precision")
         if self.method != "ltt" and self.precision not in ("auto", "fp32"):
@@ -54,13 +74,35 @@ class Settings:
             )
         return settings
 
-    def check_task(self, task: str) -> None:
+    def for_task(self, task: str) -> Self:
+        """Refuse what does not apply to `task`."""
+        generation = task == "generation"
+        if self.measure is not None:
+            offered = MEASURES if generation else CONFIDENCES
+            look_up(dict.fromkeys(offered), self.measure, f"{task} measure")
+        for name in FOR_GENERATION:
+            if not generation and getattr(self, name):
+                flag = "--" + name.replace("_", "-")
+                raise OfframpError(f"{flag} is for generation, and this model's task is {task}")
+        if generation and self.method != "ltt":
+            raise OfframpError(f"--method {self.method} is for labels; generation needs ltt")
+        if generation and self.conditional:
+            raise OfframpError("--conditional is for labels; for texts, use --consistency risk")
         if task != "regression" and self.margin is not None:
             raise OfframpError(f"--margin is for regression, and this model's task is {task}")
         if task == "regression" and self.measure == "softmax":
             raise OfframpError("a regression has no softmax confidence; use --measure meta")
         if task == "regression" and self.conditional:
             raise OfframpError("--conditional bounds accuracy, which a regression does not have")
+        return replace(self, generation=generation)
+
+    @property
+    def encoder_measure(self) -> str:
+        return self.measure or "meta"
+
+    @property
+    def decays(self) -> tuple[float | None, ...]:
+        return _decays(self.decay)
 
     @property
     def epsilon(self) -> Fraction:
@@ -78,10 +120,22 @@ class Settings:
 
     def test(self, grouped: bool) -> str:
         """Chosen by the kind of loss, never by its values. A group's mean is not 0 or 1."""
-        return "betting" if grouped else "binomial"
+        graded = grouped or (self.generation and self.distance != "exact")
+        return self.bound or ("betting" if graded else "binomial")
 
     def needed(self, grouped: bool) -> int:
         """The fewest calibration rows (or groups) with which anything could be certified."""
         if self.method == "ltt":
             return fewest_rows(self.test(grouped), self.epsilon, self.delta)
         return math.ceil(1 / self.epsilon - 1)
+
+
+def _decays(asked: str | None) -> tuple[float | None, ...]:
+    if asked in (None, "auto"):
+        return None, CALM_TEMPERATURE
+    if asked == "none":
+        return (None,)
+    with suppress(ValueError):
+        if 0 <= (temperature := float(asked or "")) < math.inf:
+            return (temperature,)
+    raise OfframpError(f"--decay must be auto, none or a temperature from 0, got {asked!r}")

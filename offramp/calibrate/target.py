@@ -2,26 +2,24 @@
 
 from offramp import store
 from offramp.data.ledger import Ledger
-from offramp.runtime.bundle import Bundle, sha256
+from offramp.runtime.bundle import AnyBundle, sha256
 from offramp.runtime.certificate import Certificate
-from offramp.runtime.schema import Policy, Target
+from offramp.runtime.schema import Target
 
 
-def artifacts(bundle: Bundle, policy_file: str, policy: Policy) -> dict[str, str]:
+def artifacts(bundle: AnyBundle, policy_file: str, graphs: list[str]) -> dict[str, str]:
     """Hashes of the exported model's files, and of the policy's own."""
     manifest = bundle.manifest
     later = {manifest.ledger}
     for target in manifest.targets.values():
-        stages = bundle.read(target.policy, Policy).stages
-        later |= {target.policy, target.certificate, *(stage.graph for stage in stages)}
-    later -= {stage.graph for stage in bundle.reference.stages}  # a fallback serves these
+        later |= {target.policy, target.certificate, *bundle.policy(target.policy).graphs}
+    later -= set(bundle.reference.graphs)  # a fallback serves these
     exported = {name: digest for name, digest in manifest.files.items() if name not in later}
-    own = [policy_file, *(stage.graph for stage in policy.stages)]
-    return exported | {name: sha256(bundle.folder / name) for name in own}
+    return exported | {name: sha256(bundle.folder / name) for name in (policy_file, *graphs)}
 
 
 def write_target(
-    bundle: Bundle, policy_file: str, certificate: Certificate, ledger: Ledger
+    bundle: AnyBundle, policy_file: str, certificate: Certificate, ledger: Ledger
 ) -> None:
     manifest, backend = bundle.manifest, certificate.backend
     certificate_file = store.put(bundle.folder, f"certificate.{backend}.*.json", certificate)
@@ -29,7 +27,7 @@ def write_target(
     files = {name: sha256(bundle.folder / name) for name in (certificate_file, ledger_file)}
     for other, target in manifest.targets.items():
         if other != backend:
-            kept = [target.certificate, *bundle.read(target.certificate, Certificate).artifacts]
+            kept = [target.certificate, *bundle.certificate(target.certificate).artifacts]
             files |= {name: manifest.files[name] for name in kept}
     update = {
         "targets": manifest.targets

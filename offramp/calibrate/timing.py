@@ -13,7 +13,6 @@ from offramp.calibrate.workbench import Workbench
 from offramp.progress import bar
 from offramp.runtime.certificate import Speed
 from offramp.runtime.loop import Chain
-from offramp.runtime.model import Model, tokenizer_of
 from offramp.runtime.schema import Policy
 from offramp.runtime.tokenizer import Text, Tokens
 
@@ -39,7 +38,7 @@ def measure_costs(bench: Workbench, rows: Sequence[Tokens]) -> dict[str, Costs]:
         chains[precision, "but last"] = shortened = copy(split)
         shortened.stages = split.stages[: max(1, layers - 1)]
     runs = {key: partial(chain.run, batch_size=batch_size) for key, chain in chains.items()}
-    ms = _interleaved(runs, sample, batch_size, "Timing layers and heads")
+    ms = interleaved(runs, sample, batch_size, "Timing layers and heads")
     costs = {}
     for precision in bench.settings.precisions:
         whole, early_exits = ms[precision, "whole"], max(1, layers - 1)
@@ -59,15 +58,12 @@ def measure_speed(
     no_exit = bundle.reference
     if policy.precision != no_exit.precision:
         no_exit = bench.policy(Candidate(policy.precision, {}))
-    tokenizer = tokenizer_of(bundle)
     runs = {
-        each: partial(
-            Model(bundle.info, tokenizer, bench.load(each), None).predict, batch_size=batch_size
-        )
+        each: partial(bench.predictor(each).predict, batch_size=batch_size)
         for each in dict.fromkeys([policy, bundle.reference, no_exit])
     }
     sample = texts[: _count(rows, SPEED_TOKENS, batch_size)]
-    ms = _interleaved(runs, sample, batch_size, "Timing the result")
+    ms = interleaved(runs, sample, batch_size, "Timing the result")
     return Speed(
         threads=bench.threads,
         batch_size=batch_size,
@@ -77,20 +73,24 @@ def measure_speed(
     )
 
 
-def _interleaved(
-    runs: Mapping[K, Callable[[Sequence[T]], object]], rows: Sequence[T], batch_size: int, step: str
+def interleaved(
+    runs: Mapping[K, Callable[[Sequence[T]], object]],
+    rows: Sequence[T],
+    batch_size: int,
+    step: str,
+    turn: int = TURN,
 ) -> dict[K, float]:
     """Milliseconds a row. Each turn counts with its median round, which drops the warm-up."""
-    size = batch_size * max(1, TURN // batch_size)
+    size = batch_size * max(1, turn // batch_size)
     turns = [rows[start : start + size] for start in range(0, len(rows), size)]
     seconds = np.zeros((ROUNDS, len(turns), len(runs)))
     with bar(step, ROUNDS * len(rows)) as progress:
-        for round_, turn in np.ndindex(ROUNDS, len(turns)):
+        for round_, number in np.ndindex(ROUNDS, len(turns)):
             for index, run in enumerate(runs.values()):
                 start = perf_counter()
-                run(turns[turn])
-                seconds[round_, turn, index] = perf_counter() - start
-            progress.update(len(turns[turn]))
+                run(turns[number])
+                seconds[round_, number, index] = perf_counter() - start
+            progress.update(len(turns[number]))
     ms = np.median(seconds, axis=0).sum(axis=0) * 1000 / len(rows)
     return dict(zip(runs, ms.tolist(), strict=True))
 

@@ -15,13 +15,13 @@ from offramp.progress import bar
 from offramp.runtime.batches import batches
 from offramp.runtime.bundle import Bundle
 from offramp.runtime.engine import BACKENDS, Array
-from offramp.runtime.loop import Chain
+from offramp.runtime.loop import NEVER, Chain
 from offramp.runtime.model import thread_count
+from offramp.runtime.predictor import Predictor
 from offramp.runtime.schema import Policy, Stage
 from offramp.runtime.tokenizer import Tokens
 
 BATCH_SIZE = 16
-NEVER = 2.0  # above every confidence
 
 
 class Workbench:
@@ -36,7 +36,7 @@ class Workbench:
 
     def policy(self, candidate: Candidate) -> Policy:
         """Write a candidate's graphs. Layers with no live exit between them share one."""
-        info, measure = self.bundle.info, self.settings.measure
+        info, measure = self.bundle.info, self.settings.encoder_measure
         spec = self._specs[candidate.precision]
         stages = []
         for done, depth in pairwise([0, *candidate.exits, info.num_layers]):
@@ -52,6 +52,9 @@ class Workbench:
 
     def load(self, policy: Policy) -> Chain:
         return Chain(self.bundle.folder, policy, BACKENDS[self.settings.backend], self.threads)
+
+    def predictor(self, policy: Policy) -> Predictor:
+        return Predictor(self.bundle, policy, BACKENDS[self.settings.backend], self.threads)
 
     def every_head(self, precision: str) -> Chain:
         return self.load(self.policy(Candidate(precision, dict.fromkeys(self._heads, NEVER))))

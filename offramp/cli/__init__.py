@@ -13,6 +13,9 @@ from offramp.runtime.errors import OfframpError
 EXTRAS = {
     "filelock": "calibrate",
     "onnx": "calibrate",
+    "rapidfuzz": "calibrate",
+    "regex": "calibrate",
+    "sacrebleu": "calibrate",
     "scipy": "calibrate",
     "torch": "export",
     "transformers": "export",

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,17 @@ def cli() -> None:
 @click.argument("model")
 @options.bundle
 @click.option(
-    "--task", metavar="classification|multi-label|regression", help="[default: the checkpoint's]"
+    "--task",
+    metavar="classification|multi-label|regression|generation",
+    help="[default: the checkpoint's]",
 )
 @click.option("--max-length", type=options.COUNT, help="Tokens kept.  [default: the model's limit]")
+@click.option("--prefix", metavar="TEXT", help="Generation: put before every input.")
+@click.option(
+    "--max-new-tokens", type=options.COUNT, help="Generation.  [default: the checkpoint's, or 256]"
+)
+@click.option("--no-chat-template", is_flag=True, help="Generation: give the model the bare text.")
+@click.option("--finetune", is_flag=True, help="Generation: train a copy of the decoder to exit.")
 @options.calibration("0.02", "0.95", "a tenth of the scores' range")
 def export(
     model: str,
@@ -70,6 +79,8 @@ def calibrate(
 @options.data(required=False)
 @options.columns
 @click.option("--full", is_flag=True, help="Serve the fp32 reference, with no exits.")
+@click.option("--max-new-tokens", type=options.COUNT, help="Generation.  [default: as certified]")
+@click.option("--color", is_flag=True, help="Generation: print text, coloured by exit layer.")
 @options.batch_size
 @options.backend
 @options.threads
@@ -80,9 +91,12 @@ def run(
     data: Path | None,
     columns: dict[str, str],
     batch_size: int,
+    max_new_tokens: int | None,
+    color: bool,
     **settings: Any,
 ) -> None:
     """Answer each TEXT or each row of --data, as JSON Lines in input order."""
+    from offramp.cli.colors import colored, legend
     from offramp.data.rows import Row, read_rows
     from offramp.runtime.model import load
     from offramp.runtime.tokenizer import parse_input
@@ -92,7 +106,16 @@ def run(
     if text_pairs and len(text_pairs) != len(texts):
         raise click.UsageError("give --text-pair once for each TEXT")
     with load(bundle, **options.given(settings)) as model:
-        pairs = model._info.pairs
+        pairs, generates = model._info.pairs, model._info.task == "generation"
+        if not generates and (color or max_new_tokens):
+            raise click.UsageError(
+                "--color and --max-new-tokens are for bundles that generate text"
+            )
+        answer: Any = (
+            partial(model.generate, max_new_tokens=max_new_tokens) if generates else model.predict
+        )
+        if color:
+            click.echo(legend(model._info.num_layers), err=True, color=True)
         rows: Iterator[Row]
         if data is None:
             inputs = enumerate(zip(texts, text_pairs or [None] * len(texts), strict=True), 1)
@@ -100,8 +123,11 @@ def run(
         else:
             rows = read_rows(data, columns, pairs)
         while chunk := list(islice(rows, batch_size * BATCHES_SORTED_TOGETHER)):
-            results = model.predict([row.input for row in chunk], batch_size)
+            results = answer([row.input for row in chunk], batch_size)
             for row, result in zip(chunk, results, strict=True):
+                if color:
+                    click.echo(colored(model._writer(None)[0], result), color=True)
+                    continue
                 carried = {} if row.id is None else {"id": row.id}
                 click.echo(json.dumps(carried | result.to_dict(), default=str))
 
@@ -111,6 +137,7 @@ def run(
 @options.data()
 @options.columns
 @options.as_json
+@options.distance
 @options.batch_size
 @options.backend
 @options.threads
@@ -139,7 +166,7 @@ def inspect(bundle: Path, as_json: bool) -> None:
 
 def _summarize(root: Path, backend: str | None) -> None:
     from offramp.cli.report import describe_target
-    from offramp.runtime.bundle import Bundle, read_manifest
+    from offramp.runtime.bundle import bundle_of, read_manifest
 
-    summary = describe_target(Bundle(root, read_manifest(root)), backend or "cpu")
+    summary = describe_target(bundle_of(root, read_manifest(root)), backend or "cpu")
     click.echo(f"\n{summary}\n\nWrote {root}", err=True)

@@ -28,7 +28,12 @@ columns = click.option(
     multiple=True,
     metavar="FIELD=COLUMN",
     callback=_parse_columns,
-    help="Read text, text_pair, label, group or id from another column.",
+    help="Read a field, such as text, label or references, from another column.",
+)
+distance = click.option(
+    "--distance",
+    metavar="rouge-l|f1|chrf|exact|FILE.py:FUNCTION",
+    help="Generation: how texts are compared.  [default: as last certified, or rouge-l]",
 )
 
 
@@ -51,7 +56,7 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
         click.option(
             "--tolerance",
             type=float,
-            help=f"Share of inputs whose answer may differ.  [default: {tolerance}]",
+            help=f"Share of answers that differ, or texts' mean distance.  [default: {tolerance}]",
         ),
         click.option(
             "--confidence",
@@ -66,8 +71,27 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
         click.option("--precision", metavar="auto|fp32|int8", help="[default: auto]"),
         click.option("--method", metavar="ltt|shared|independent", help="[default: ltt]"),
         click.option(
-            "--measure", metavar="meta|softmax", help="A head's confidence.  [default: meta]"
+            "--measure",
+            metavar="NAME",
+            help="A head's confidence: meta or softmax [default: meta]; for generation, softmax, "
+            "saturation or classifier [default: the fastest].",
         ),
+        distance,
+        click.option(
+            "--consistency",
+            metavar="textual|risk",
+            help="Generation: bound the distance from the original's text, or the added distance "
+            "from the references.  [default: as last certified, or textual]",
+        ),
+        click.option(
+            "--bound", metavar="betting|hoeffding", help="Generation: the test.  [default: betting]"
+        ),
+        click.option(
+            "--decay",
+            metavar="auto|none|TEMPERATURE",
+            help="Generation: lower the threshold as a text grows.  [default: auto]",
+        ),
+        click.option("--no-screen", is_flag=True, help="Generation: always score every token."),
         click.option(
             "--conditional",
             is_flag=True,

@@ -1,22 +1,35 @@
 """Bundles, certificates and evaluations as a person reads them."""
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from offramp.runtime.bundle import Bundle
+from offramp.cli import text_report
+from offramp.cli.layout import exit_bars, table, verdict
+from offramp.runtime.bundle import AnyBundle, GeneratorBundle
+from offramp.runtime.schema import ModelInfo
 
 if TYPE_CHECKING:
     from offramp.calibrate.evaluate import Evaluation
+    from offramp.calibrate.generation.evaluate import TextEvaluation
 
-BAR_WIDTH = 30
 
-
-def describe_bundle(bundle: Bundle) -> str:
+def describe_bundle(bundle: AnyBundle) -> str:
     info = bundle.info
     size = sum(bundle.path(name).stat().st_size for name in bundle.manifest.files)
-    labels = ", ".join(info.labels[:10]) + (", ..." if len(info.labels) > 10 else "")
     lines = [
         ("Model", f"{info.source} ({info.family}, {info.num_layers} layers)"),
+        *(_model(info) if isinstance(info, ModelInfo) else text_report.model(info)),
+        (
+            "Bundle",
+            f"format {bundle.manifest.format_version}, {size / 1e6:,.0f} MB, all hashes match",
+        ),
+    ]
+    targets = (describe_target(bundle, backend) for backend in bundle.manifest.targets)
+    return "\n\n".join([table(lines), *targets])
+
+
+def _model(info: ModelInfo) -> list[tuple[str, str]]:
+    labels = ", ".join(info.labels[:10]) + (", ..." if len(info.labels) > 10 else "")
+    return [
         ("Task", info.task + ("" if info.task == "regression" else f": {labels}")),
         (
             "Input",
@@ -24,46 +37,47 @@ def describe_bundle(bundle: Bundle) -> str:
             f"cut to {info.tokenization.max_length} tokens",
         ),
         ("Parity", f"logits within {info.parity_error:.1g} of transformers at export"),
-        (
-            "Bundle",
-            f"format {bundle.manifest.format_version}, {size / 1e6:,.0f} MB, all hashes match",
-        ),
     ]
-    targets = (describe_target(bundle, backend) for backend in bundle.manifest.targets)
-    return "\n\n".join([_table(lines), *targets])
 
 
-def describe_target(bundle: Bundle, backend: str) -> str:
+def describe_target(bundle: AnyBundle, backend: str) -> str:
     policy, certificate = bundle.target(backend)
     rows, speed = certificate.rows, certificate.speed
-    exits = "no exits"
-    if certificate.exits:
-        exits = f"exits after layers {', '.join(map(str, certificate.exits))} ({policy.measure})"
-    unit = "groups" if certificate.grouped else "rows"
-    evidence = (
-        f"{certificate.observed_loss:.2%} differed on {rows.tested:,} {unit} ({certificate.method}"
-    )
-    evidence += ")" if certificate.p_value is None else f", p = {certificate.p_value:.2g})"
     gain = f"{speed.reference_ms / speed.served_ms:.2f}x over the original in fp32"
-    if certificate.exits and policy.precision != "fp32":
-        gain += f", {speed.no_exit_ms / speed.served_ms:.2f}x over {policy.precision} with no exits"
+    if isinstance(bundle, GeneratorBundle):
+        serves, split = text_report.target(bundle, backend)
+        gain, each, observed = gain + split, "token", f"mean loss {certificate.observed_loss:.4f}"
+    else:
+        exits = "no exits"
+        if certificate.exits:
+            depths = ", ".join(map(str, certificate.exits))
+            exits = f"exits after layers {depths} ({policy.measure})"
+        if certificate.exits and policy.precision != "fp32":
+            gain += (
+                f", {speed.no_exit_ms / speed.served_ms:.2f}x over {policy.precision} with no exits"
+            )
+        serves = f"{policy.precision} on {backend}, {exits}"
+        each, observed = "row", f"{certificate.observed_loss:.2%} differed"
+    unit = "groups" if certificate.grouped else "rows"
+    evidence = f"{observed} on {rows.tested:,} {unit} ({certificate.method}"
+    evidence += ")" if certificate.p_value is None else f", p = {certificate.p_value:.2g})"
     lines = [
-        ("Serves", f"{policy.precision} on {backend}, {exits}"),
+        ("Serves", serves),
         ("Mean depth", f"{certificate.mean_depth:.2f} of {bundle.info.num_layers} layers"),
         ("Speed-up", gain),
         (
             "Time",
-            f"{speed.served_ms:.2f} ms a row on the tune rows, at batch {speed.batch_size} on "
+            f"{speed.served_ms:.2f} ms a {each} on the tune rows, at batch {speed.batch_size} on "
             f"{speed.threads} threads",
         ),
         ("Evidence", evidence),
         ("Rows", f"{rows.fit:,} fit, {rows.tune:,} tune, {rows.calibration:,} calibration"),
         *(("Warning", note) for note in certificate.notes),
     ]
-    return f"{certificate.promise}\n{_table(lines)}"
+    return f"{certificate.promise}\n{table(lines)}"
 
 
-def bundle_as_json(bundle: Bundle) -> dict[str, Any]:
+def bundle_as_json(bundle: AnyBundle) -> dict[str, Any]:
     targets = {backend: bundle.target(backend) for backend in bundle.manifest.targets}
     return {
         "format_version": bundle.manifest.format_version,
@@ -78,20 +92,29 @@ def bundle_as_json(bundle: Bundle) -> dict[str, Any]:
     }
 
 
-def describe_evaluation(found: "Evaluation") -> str:
+def describe_evaluation(found: "Evaluation | TextEvaluation") -> str:
+    from offramp.calibrate.evaluate import Evaluation
+
+    lines = _labels(found) if isinstance(found, Evaluation) else text_report.evaluation(found)
+    lines += exit_bars(found.exits)
+    if found.truncated:
+        lines.append(("Warning", f"{found.truncated:,} rows were cut to the length limit"))
+    if found.seen:
+        text = f"{found.seen:,} of these rows were fitted or calibrated on, which flatters it"
+        lines.append(("Warning", text))
+    return table(lines)
+
+
+def _labels(found: "Evaluation") -> list[tuple[str, str]]:
     low, high = found.interval
-    tolerance = f"the tolerance of {found.tolerance * 100:g}%"
-    if not found.comparable:
-        verdict = f"over all rows, which is not what {tolerance} bounds"
-    elif low > found.tolerance:
-        verdict = f"above {tolerance}"
-    else:
-        verdict = f"{'within' if high <= found.tolerance else 'consistent with'} {tolerance}"
+    standing = verdict(
+        found.interval, found.tolerance, f"{found.tolerance * 100:g}%", found.comparable
+    )
     lines = [
         (
             "Disagreement",
             f"{found.disagreement:.2%} ({found.disagreements:,} of {found.rows:,} rows; "
-            f"{found.interval_confidence:.0%} interval {low:.2%} to {high:.2%}), {verdict}",
+            f"{found.interval_confidence:.0%} interval {low:.2%} to {high:.2%}), {standing}",
         ),
         ("Mean depth", f"{found.mean_depth:.2f} of {found.num_layers} layers"),
         ("FLOPs saved", f"{found.flops_saved:.1%}"),
@@ -104,18 +127,4 @@ def describe_evaluation(found: "Evaluation") -> str:
         )
         text = f"{served} served, {original} original, on {quality.rows:,} labelled rows"
         lines.append((quality.metric.capitalize(), text))
-    for depth, count in found.exits.items():
-        share = count / found.rows
-        lines.append(
-            (f"Layer {depth}", f"{count:>7,} {share:>6.1%} {'#' * round(share * BAR_WIDTH)}")
-        )
-    if found.truncated:
-        lines.append(("Warning", f"{found.truncated:,} rows were cut to the length limit"))
-    if found.seen:
-        text = f"{found.seen:,} of these rows were fitted or calibrated on, which flatters it"
-        lines.append(("Warning", text))
-    return _table(lines)
-
-
-def _table(lines: Iterable[tuple[str, str]]) -> str:
-    return "\n".join(f"  {name:<13} {text}".rstrip() for name, text in lines)
+    return lines

@@ -4,7 +4,7 @@ import csv
 import gzip
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice, product
 from pathlib import Path
 from typing import IO, Any
@@ -19,15 +19,18 @@ HEADER_WITHIN = 30  # lines; what stands above the header is a title
 MAX_LINE = 16 * MAX_CHARACTERS  # two texts of the limit, with every character escaped
 
 
-def records(path: Path, text_column: str) -> Records:
-    """Column names come back `normalized`. Blank rows are skipped."""
+def records(path: Path, text_columns: Sequence[str]) -> Records:
+    """Column names come back `normalized`. Blank rows are skipped.
+
+    `text_columns` are the names that the text may have, the usual one first.
+    """
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if not path.is_file():
         raise OfframpError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
     if suffix not in FORMATS:
         raise OfframpError(f"{path}: unknown file type; expected {', '.join(FORMATS)}, or .gz")
     try:
-        yield from FORMATS[suffix](path, text_column)
+        yield from FORMATS[suffix](path, text_columns)
     except UnicodeDecodeError:
         raise OfframpError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -51,13 +54,13 @@ def _lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def _txt(path: Path, text_column: str) -> Records:
+def _txt(path: Path, text_columns: Sequence[str]) -> Records:
     for number, line in enumerate(_lines(path), 1):
         if line.strip():
-            yield number, {text_column: line.removesuffix("\n")}
+            yield number, {text_columns[0]: line.removesuffix("\n")}
 
 
-def _jsonl(path: Path, text_column: str) -> Records:
+def _jsonl(path: Path, text_columns: Sequence[str]) -> Records:
     for number, line in enumerate(_lines(path), 1):
         if not line.strip():
             continue
@@ -71,13 +74,13 @@ def _jsonl(path: Path, text_column: str) -> Records:
         yield number, _named(list(record), list(record.values()), f"{path}, line {number}")
 
 
-def _table(path: Path, text_column: str) -> Records:
+def _table(path: Path, text_columns: Sequence[str]) -> Records:
     csv.field_size_limit(MAX_LINE)
     lines = _lines(path)
     top = list(islice(lines, HEADER_WITHIN))
     if not "".join(top).strip():
         return
-    above, separator = _find_header(path, top, text_column)
+    above, separator = _find_header(path, top, text_columns)
     reader = csv.reader(
         chain(top[above:], lines), delimiter=separator, strict=True, skipinitialspace=True
     )
@@ -106,12 +109,13 @@ def _table(path: Path, text_column: str) -> Records:
         ) from None
 
 
-def _find_header(path: Path, top: list[str], text_column: str) -> tuple[int, str]:
+def _find_header(path: Path, top: list[str], text_columns: Sequence[str]) -> tuple[int, str]:
     """The first line that names the text column, and the separator under which it does."""
     usual = "\t" if ".tsv" in path.name.lower() else ","
     start = next(index for index, line in enumerate(top) if line.strip())
     first = top[start].strip()
-    for index, separator in product(range(start, len(top)), usual + SEPARATORS):
+    lines = range(start, len(top))
+    for text_column, index, separator in product(text_columns, lines, usual + SEPARATORS):
         *above, names = (_filled_cells(line, separator) for line in top[start : index + 1])
         if text_column in map(normalized, names):
             # Right below lines that are as full, the name is a value, as in kind=text.
@@ -119,7 +123,7 @@ def _find_header(path: Path, top: list[str], text_column: str) -> tuple[int, str
                 break
             return index, separator
     raise OfframpError(
-        f"{path} has no column {text_column!r}; its first line is {first[:80]!r}. "
+        f"{path} has no column {text_columns[0]!r}; its first line is {first[:80]!r}. "
         "Name the column with --column text=NAME"
     )
 
@@ -129,7 +133,7 @@ def _filled_cells(line: str, separator: str) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
-def _parquet(path: Path, text_column: str) -> Records:
+def _parquet(path: Path, text_columns: Sequence[str]) -> Records:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -152,7 +156,7 @@ def _named(columns: list[str], values: list[Any], where: str) -> dict[str, Any]:
     return record
 
 
-FORMATS: dict[str, Callable[[Path, str], Records]] = {
+FORMATS: dict[str, Callable[[Path, Sequence[str]], Records]] = {
     ".jsonl": _jsonl,
     ".ndjson": _jsonl,
     ".json": _jsonl,

@@ -1,8 +1,11 @@
-"""Gold labels, matched to the model's own."""
+"""Gold labels, matched to the model's own, and reference texts."""
 
+import ast
+import json
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -61,3 +64,19 @@ def _index(value: Any, labels: Sequence[str], row: Row) -> int:
             return spellings.index(name)
     known = ", ".join(labels[:10]) + (", ..." if len(labels) > 10 else "")
     raise OfframpError(f"{row.where}: label {value!r} is not among the model's: {known} {_IGNORE}")
+
+
+def references_of(row: Row) -> tuple[str, ...]:
+    """A list, one text, or a list written into a cell as JSON or as pandas does."""
+    found = row.references
+    if isinstance(found, str) and found.lstrip().startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                parsed = parse(found.strip())
+                if isinstance(parsed, list) and all(isinstance(x, str) for x in parsed):
+                    found = parsed
+                    break
+    found = [x for x in (found if isinstance(found, list) else [found]) if x is not None]
+    if not all(isinstance(x, str | int | float) for x in found):
+        raise OfframpError(f"{row.where}: references must be a text or a list of texts")
+    return tuple(text for text in map(str, found) if text.strip())

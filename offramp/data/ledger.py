@@ -39,3 +39,7 @@ class Ledger(Document):
     def count_reused(self, rows: Iterable[Row]) -> int:
         earlier = set(self.calibrated)
         return sum(self.digest(row.key) in earlier for row in rows)
+
+    def count_seen(self, rows: Iterable[Row]) -> int:
+        known = {*self.fitted, *self.calibrated}
+        return sum(self.digest(row.key) in known for row in rows)

@@ -9,7 +9,9 @@ from offramp.data.formats import normalized, records
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.tokenizer import Text, parse_input
 
-FIELDS = ("text", "text_pair", "label", "group", "id")
+FIELDS = ("text", "text_pair", "label", "references", "group", "id")
+# Read in place of the first two from a file that has no `text`.
+QUESTION = {"question": "text", "context": "text_pair"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,7 @@ class Row:
     label: Any = None
     group: str | None = None
     id: Any = None
+    references: Any = None
     copies: int = 1  # rows of the file that this one stands for
 
     @property
@@ -32,10 +35,11 @@ def parse_columns(assignments: Sequence[str]) -> dict[str, str]:
     columns = {}
     for assignment in assignments:
         field, equals, column = assignment.partition("=")
+        field = QUESTION.get(field, field)
         if not equals or field not in FIELDS or (field, column) == ("text", ""):
             raise OfframpError(
-                f"--column takes FIELD=COLUMN with a field among {', '.join(FIELDS)}; "
-                f"got {assignment!r}"
+                f"--column takes FIELD=COLUMN with a field among "
+                f"{', '.join([*FIELDS, *QUESTION])}; got {assignment!r}"
             )
         columns[field] = normalized(column)
     return columns
@@ -47,8 +51,11 @@ def read_rows(path: Path, columns: Mapping[str, str], pairs: bool | None = None)
     names = {field: name for field, name in names.items() if name}
     unit = "row" if ".parquet" in path.name.lower() else "line"
     empty = True
-    for number, record in records(path, names["text"]):
+    text_columns = [names["text"]] if "text" in columns else ["text", "question"]
+    for number, record in records(path, text_columns):
         where = f"{path}, {unit} {number}"
+        if empty and names["text"] not in record and text_columns[-1] in record:
+            names |= {field: name for name, field in QUESTION.items() if field not in columns}
         # A column that was asked for by name must exist; a later row may leave it out.
         for field in names.keys() & ({"text", *columns} if empty else {"text"}):
             if names[field] not in record:
@@ -80,6 +87,7 @@ def _row(fields: dict[str, Any], where: str, pairs: bool | None) -> Row:
         label=label.strip() or None if isinstance(label, str) else label,
         group=None if group is None else str(group).strip() or None,
         id=fields.get("id"),
+        references=fields.get("references"),
     )
 
 

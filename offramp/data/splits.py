@@ -6,7 +6,7 @@ Rows are dealt in units. A unit is a group where the file has them, and otherwis
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -18,6 +18,7 @@ SEED = 0  # not an option: trying seeds until one passes would void the promise
 SHARES = {"fit": 10, "tune": 3, "calibration": 7}
 FEWEST = {"fit": 40, "tune": 12}
 MOST = {"tune": 1_500, "calibration": 10_000}  # beyond these, time grows and little else
+MOST_DECODED = {"tune": 400, "calibration": 2_000}  # a generator decodes them for each candidate
 
 Unit = list[Row]
 
@@ -48,6 +49,7 @@ def split(
     distinct: bool = False,
     fresh: bool = False,
     ledger: Ledger | None = None,
+    most_rows: Mapping[str, int] = MOST,
 ) -> Splits:
     """`needed` is the fewest calibration units that could pass. A `ledger` means no fitting."""
     pool, given = (_units(rows, distinct) for rows in (data, calibration_data or []))
@@ -72,7 +74,7 @@ def split(
 
     dealt = {"calibration": given}
     size = len(pool)
-    for name, most in MOST.items():
+    for name, most in most_rows.items():
         if name in portions:
             count = min(math.floor(size * portions[name]), max(most, 20 * fewest[name]))
             dealt[name], pool = pool[:count], pool[count:]

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from offramp.export.families import FAMILIES, check_options
+from offramp.export.generation.families import GENERATORS
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.schema import Activation, Tokenization
 from offramp.runtime.tasks import TASKS
@@ -28,16 +29,28 @@ class Checkpoint:
     tokenization: Tokenization
 
 
-def load_checkpoint(
-    source: str, task: str | None, max_length: int | None, pairs: bool
-) -> Checkpoint:
+def source_name(source: str) -> str:
+    """For the bundle, which holds no path of the user's."""
+    return Path(source).resolve().name if Path(source).is_dir() else source
+
+
+def load_config(source: str) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if source.startswith((".", "/", "~")) and not Path(source).is_dir():
         raise OfframpError(f"cannot load model {source}: no such folder")
-    config = _from_pretrained(transformers.AutoConfig.from_pretrained, source)
-    if config.model_type not in FAMILIES:
-        raise OfframpError(f"{source} is a {config.model_type} model; {WHAT_WORKS}")
+    config = from_pretrained(transformers.AutoConfig.from_pretrained, source)
+    if config.model_type not in FAMILIES | GENERATORS:
+        raise OfframpError(
+            f"{source} is a {config.model_type} model; {WHAT_WORKS}; and text generators of: "
+            + ", ".join(GENERATORS)
+        )
+    return config
+
+
+def load_checkpoint(
+    source: str, config: Any, task: str | None, max_length: int | None, pairs: bool
+) -> Checkpoint:
     # A tagger has weights named `classifier` too, and would load without complaint.
     for name in config.architectures or []:
         if not name.endswith("ForSequenceClassification"):
@@ -46,7 +59,7 @@ def load_checkpoint(
             )
     check_options(config)
     task, activation = _task(config, task)
-    model, report = _from_pretrained(
+    model, report = from_pretrained(
         transformers.AutoModelForSequenceClassification.from_pretrained,
         source,
         dtype=torch.float32,
@@ -56,13 +69,13 @@ def load_checkpoint(
         raise OfframpError(
             f"{source} has no trained weights for {', '.join(missing[:4])}; {WHAT_WORKS}"
         )
-    tokenizer = _from_pretrained(transformers.AutoTokenizer.from_pretrained, source)
+    tokenizer = from_pretrained(transformers.AutoTokenizer.from_pretrained, source)
     labels = tuple(str(config.id2label[i]) for i in range(config.num_labels))
     tokenization = _tokenization(source, model, tokenizer, max_length, pairs)
     return Checkpoint(model.eval(), tokenizer, task, activation, labels, tokenization)
 
 
-def _from_pretrained(load: Callable[..., Any], source: str, **options: Any) -> Any:
+def from_pretrained(load: Callable[..., Any], source: str, **options: Any) -> Any:
     try:
         return load(source, trust_remote_code=False, **options)
     except Exception as error:  # the hub, safetensors and transformers share no narrower base
@@ -89,17 +102,21 @@ def _task(config: Any, asked: str | None) -> tuple[str, Activation]:
     return task, "none" if (task, problem) == ("regression", "regression") else "sigmoid"
 
 
-def _tokenization(
-    source: str, model: Any, tokenizer: Any, max_length: int | None, pairs: bool
-) -> Tokenization:
+def check_tokenizer(source: str, tokenizer: Any, words: int) -> None:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise OfframpError(f"{source}'s {type(tokenizer).__name__} has no `tokenizers` version")
     # With no files to read, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise OfframpError(f"{source} has no tokenizer files; save the tokenizer beside the model")
-    embeddings = model.base_model.embeddings
-    if len(tokenizer) > (words := embeddings.word_embeddings.num_embeddings):
+    if len(tokenizer) > words:
         raise OfframpError(f"{source}'s tokenizer has {len(tokenizer)} tokens, its model {words}")
+
+
+def _tokenization(
+    source: str, model: Any, tokenizer: Any, max_length: int | None, pairs: bool
+) -> Tokenization:
+    embeddings = model.base_model.embeddings
+    check_tokenizer(source, tokenizer, embeddings.word_embeddings.num_embeddings)
     reserved = getattr(embeddings, "padding_idx", -1) + 1  # RoBERTa's first positions
     positions = embeddings.position_embeddings.num_embeddings - reserved
     shortest = tokenizer.num_special_tokens_to_add(pair=pairs) + 2

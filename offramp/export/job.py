@@ -1,17 +1,21 @@
 """An export from end to end: graphs, heads and calibration, published only when all is done."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from offramp import store
-from offramp.calibrate.job import certify, read_splits
+from offramp.calibrate.generation.distances import distance_named
+from offramp.calibrate.job import certify, make_splits, read_files
 from offramp.calibrate.settings import Settings
 from offramp.data.ledger import Ledger
 from offramp.data.rows import check_kind
+from offramp.export.options import ModelOptions
 from offramp.runtime.bundle import Bundle, read_manifest
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.model import thread_count
 
 
 def export(
@@ -20,31 +24,42 @@ def export(
     data: Path,
     calibration_data: Path | None,
     columns: Mapping[str, str],
-    task: str | None = None,
-    max_length: int | None = None,
     **options: Any,
 ) -> Certificate:
-    settings = Settings.of(options, {})
+    own = {f.name: options.pop(f.name) for f in fields(ModelOptions) if f.name in options}
+    asked, settings = ModelOptions(**own), Settings.of(options, {})
+    if settings.distance is not None:
+        distance_named(settings.distance)
     store.check_replaceable(root)
-    splits = read_splits(data, calibration_data, columns, settings)
+    files = read_files(data, calibration_data, columns)
+    splits = make_splits(*files, settings)
     rows = [*splits.fit, *splits.tune, *splits.calibration_rows]
     pairs = any(row.input.text_pair for row in rows)
     check_kind(rows, pairs)
     # Only now, so that a mistake in the options or the data is reported without waiting for torch.
+    import torch
+
+    from offramp.export.checkpoint import load_config
+    from offramp.export.generation.families import GENERATORS
+    from offramp.export.generation.model import write_generator
     from offramp.export.model import write_model
 
+    threads, ledger = thread_count(settings.threads), _ledger_of(root)
+    torch.set_num_threads(threads)
+    config = load_config(source)
+    generates = config.model_type in GENERATORS
+    asked.check(generates)
+    if generates:
+        settings = settings.for_task("generation")
+        splits = make_splits(*files, settings)
     with store.staging(root) as folder:
-        bundle = write_model(
-            source,
-            folder,
-            splits,
-            settings,
-            _ledger_of(root),
-            task=task,
-            max_length=max_length,
-            pairs=pairs,
-        )
-        return certify(bundle, splits, settings)
+        if generates:
+            generator = write_generator(
+                source, config, folder, splits, ledger, asked, threads=threads, pairs=pairs
+            )
+            return certify(generator, splits, settings)
+        encoder = write_model(source, config, folder, splits, settings, ledger, asked, pairs=pairs)
+        return certify(encoder, splits, settings)
 
 
 def _ledger_of(root: Path) -> Ledger:

@@ -1,6 +1,7 @@
 """Writes the part of a bundle that is fixed at export: a bundle with no target yet."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,41 +12,40 @@ from offramp.data.labels import gold_scores
 from offramp.data.ledger import Ledger
 from offramp.data.splits import Splits
 from offramp.export.backbone import head_name, write_backbone
-from offramp.export.checkpoint import load_checkpoint
+from offramp.export.checkpoint import load_checkpoint, source_name
 from offramp.export.examples import make_examples
 from offramp.export.heads import train_heads
+from offramp.export.options import ModelOptions
 from offramp.export.parity import check_parity
 from offramp.export.predictor import Teacher
 from offramp.graphs.spec import ExitHeads
 from offramp.graphs.stages import head_graph
 from offramp.progress import say
-from offramp.runtime.bundle import Bundle, sha256
+from offramp.runtime.bundle import Bundle
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.model import thread_count
-from offramp.runtime.schema import FORMAT_VERSION, Manifest, ModelInfo
+from offramp.runtime.schema import ENCODER_FORMAT, ModelInfo
 from offramp.runtime.tasks import scores_of
 from offramp.runtime.tokenizer import Tokenizer
-from offramp.runtime.version import __version__
 
 
 def write_model(
     source: str,
+    config: Any,
     folder: Path,
     splits: Splits,
     settings: Settings,
     ledger: Ledger,
+    options: ModelOptions,
     *,
-    task: str | None,
-    max_length: int | None,
     pairs: bool,
 ) -> Bundle:
     threads = thread_count(settings.threads)
-    torch.set_num_threads(threads)
-    checkpoint = load_checkpoint(source, task, max_length, pairs)
+    checkpoint = load_checkpoint(source, config, options.task, options.max_length, pairs)
     task, labels, activation = checkpoint.task, checkpoint.labels, checkpoint.activation
     family, tokenization = checkpoint.model.config.model_type, checkpoint.tokenization
-    settings.check_task(task)
+    measure = settings.for_task(task).encoder_measure
     if settings.conditional:
         gold_scores(splits.calibration_rows, task, labels)  # refuse unknown labels early
     say(f"Exporting {source}: {family}, {task}{' on pairs' if pairs else ''}")
@@ -63,10 +63,10 @@ def write_model(
     teacher = Teacher(task, activation, margin, torch.from_numpy(examples.logits))
     heads = train_heads(backbone, examples, teacher)
     for depth, head in heads.items():
-        store.put(folder, head_name(depth), head_graph(backbone.spec, head, task, settings.measure))
+        store.put(folder, head_name(depth), head_graph(backbone.spec, head, task, measure))
 
     info = ModelInfo(
-        source=Path(source).resolve().name if Path(source).is_dir() else source,
+        source=source_name(source),
         family=family,
         task=task,
         labels=labels,
@@ -75,26 +75,13 @@ def write_model(
         margin=margin,
         num_layers=len(backbone.spec.layers),
         tokenization=tokenization,
-        heads=store.put(folder, "heads.json", ExitHeads(heads=heads, measure=settings.measure)),
+        heads=store.put(folder, "heads.json", ExitHeads(heads=heads, measure=measure)),
         parity_error=parity_error,
     )
-    documents = {
-        "model": store.put(folder, "model.json", info),
-        "reference": store.put(folder, "reference.json", backbone.policy("fp32")),
-        "ledger": store.put(
-            folder, "rows.*.json", ledger.with_fit(splits.fit[: examples.num_real])
-        ),
-    }
-    manifest = Manifest(
-        format_version=FORMAT_VERSION,
-        offramp_version=__version__,
-        folder=folder.name,
-        specs=backbone.spec_files,
-        targets={},
-        files={path.name: sha256(path) for path in sorted(folder.iterdir())},
-        **documents,
+    fitted = ledger.with_fit(splits.fit[: examples.num_real])
+    manifest = store.commit_export(
+        folder, ENCODER_FORMAT, info, backbone.policy("fp32"), fitted, backbone.spec_files
     )
-    store.commit(folder.parent, manifest)
     return Bundle(folder.parent, manifest)
 
 

@@ -46,9 +46,9 @@ def check_parity(
             state = pack([tokens[index]])
             for depth, layer in zip(depths, layers, strict=True):
                 state |= layer.run(state)
-                _compare(f"layer {depth}", state["hidden"], expected.hidden_states[depth][0])
-            _compare("the classifier", classifier.run(state)["logits"], expected.logits)
-            worst = max(worst, _compare("the reference", logits, expected.logits[0]))
+                compare(f"layer {depth}", state["hidden"], expected.hidden_states[depth][0])
+            compare("the classifier", classifier.run(state)["logits"], expected.logits)
+            worst = max(worst, compare("the reference", logits, expected.logits[0]))
             progress.update()
     return worst
 
@@ -64,7 +64,7 @@ def _forward(checkpoint: Checkpoint, row: Row) -> Any:
         return checkpoint.model(**inputs, output_hidden_states=True, return_dict=True)
 
 
-def _compare(part: str, ours: Array, theirs: torch.Tensor) -> float:
+def compare(part: str, ours: Array, theirs: torch.Tensor) -> float:
     expected = theirs.numpy()
     difference = float(np.abs(ours - expected).max())
     if not difference <= LIMIT * max(1, np.abs(expected).max()):  # NaN fails too

@@ -30,21 +30,25 @@ class Graph:
             self._graph.input.append(_value_info(name, dtype, shape))
         return name
 
-    def output(self, name: str, value: str, shape: Shape) -> None:
+    def output(self, name: str, value: str, shape: Shape, dtype: str = "float32") -> None:
         self._outputs[value] = name
-        self._graph.output.append(_value_info(name, "float32", shape))
+        self._graph.output.append(_value_info(name, dtype, shape))
 
-    def op(
-        self, kind: str, *inputs: str, domain: str = "", outputs: int = 1, **attributes: Any
-    ) -> str:
+    def op(self, kind: str, *inputs: str, **options: Any) -> str:
         """Add a node, and return the first of its outputs."""
+        return self.ops(kind, *inputs, **options)[0]
+
+    def ops(
+        self, kind: str, *inputs: str, domain: str = "", outputs: int = 1, **attributes: Any
+    ) -> list[str]:
         key = (kind, inputs, repr(attributes))
-        if key not in self._values:
-            name = self._name(key, kind.lower())
-            names = [name, *(f"{name}_unused_{i}" for i in range(1, outputs))]
+        new = key not in self._values
+        name = self._name(key, kind.lower()) if new else self._values[key]
+        names = [name, *(f"{name}_{i}" for i in range(1, outputs))]
+        if new:
             node = helper.make_node(kind, inputs, names, name, domain=domain, **attributes)
             self._graph.node.append(node)
-        return self._values[key]
+        return names
 
     def constant(self, value: float | Sequence[int], dtype: str = "int64") -> str:
         key = (repr(value), dtype)

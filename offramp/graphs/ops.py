@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from offramp.graphs.builder import CONTRIB, Graph
-from offramp.graphs.spec import Linear, Mlp, Norm
+from offramp.graphs.spec import Linear, Mlp, Norm, Weight
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,15 @@ def norm(g: Graph, x: str, spec: Norm) -> str:
 
 
 def product(g: Graph, x: str, spec: Linear, lowest: float | None = None) -> str:
-    """`x` times the weight, without the bias.
-
-    In int8 each token is scaled by its own peak. One scale for the whole tensor, as in stock
-    dynamic quantization, would make a row's answer depend on its neighbours in the batch.
-    """
+    """`x` times the weight, without the bias."""
     if spec.scale is None:
         return g.op("MatMul", x, g.weight(spec.weight))
+    return int8_product(g, x, spec.weight, spec.scale, lowest)
+
+
+def int8_product(g: Graph, x: str, weight: Weight, scale: Weight, lowest: float | None) -> str:
+    """Each token is scaled by its own peak. One scale for the whole tensor, as in stock dynamic
+    quantization, would make a row's answer depend on its neighbours in the batch."""
     last_axis = g.constant([-1])
     if lowest is None:
         zero, peak = 128, g.op("ReduceMax", g.op("Abs", x), last_axis)
@@ -61,12 +63,6 @@ def product(g: Graph, x: str, spec: Linear, lowest: float | None = None) -> str:
     step, zero_point = g.constant(1 / (255 - zero), "float32"), g.constant(zero, "uint8")
     quantized = g.op("QuantizeLinear", g.op("Div", x, peak), step, zero_point)
     # The kernel applies a [tokens, 1] scale after its own bias input, so that input stays unused.
-    scales = g.op("Mul", peak, step), g.weight(spec.scale)
-    return g.op(
-        "MatMulIntegerToFloat",
-        quantized,
-        g.weight(spec.weight),
-        *scales,
-        zero_point,
-        domain=CONTRIB,
-    )
+    scales = g.op("Mul", peak, step), g.weight(scale)
+    inputs = quantized, g.weight(weight), *scales, zero_point
+    return g.op("MatMulIntegerToFloat", *inputs, domain=CONTRIB)

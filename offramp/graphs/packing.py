@@ -23,7 +23,7 @@ def first_token(g: Graph, packed: str) -> str:
 
 def pad(g: Graph, packed: str) -> str:
     """A row is padded with its own first token, so no value ever crosses between rows."""
-    within = g.op("Where", _real(g), _columns(g), g.constant(0))
+    within = g.op("Where", _real(g), columns(g), g.constant(0))
     return g.op("Gather", packed, g.op("Add", _column(g, starts(g)), within))
 
 
@@ -37,6 +37,11 @@ def positions(g: Graph) -> str:
     return g.op("Mod", _slots(g), _longest(g))
 
 
+def columns(g: Graph) -> str:
+    """[longest]: 0, 1, ..."""
+    return g.op("Range", g.constant(0), _longest(g), g.constant(1))
+
+
 def attend(g: Graph, query: str, key: str, value: str, num_heads: int, **options: Any) -> str:
     """Attention over padded rows. A row's result is the same, bit for bit, at any padding."""
     no_mask_or_cache = ("", "", "")
@@ -48,12 +53,8 @@ def _longest(g: Graph) -> str:
     return g.op("ReduceMax", lengths(g), keepdims=0)
 
 
-def _columns(g: Graph) -> str:
-    return g.op("Range", g.constant(0), _longest(g), g.constant(1))
-
-
 def _real(g: Graph) -> str:
-    return g.op("Less", _columns(g), _column(g, lengths(g)))  # [rows, longest]
+    return g.op("Less", columns(g), _column(g, lengths(g)))  # [rows, longest]
 
 
 def _slots(g: Graph) -> str:

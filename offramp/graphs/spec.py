@@ -15,7 +15,7 @@ class Weight(Document):
     file: FileName
     offset: int
     shape: tuple[int, ...]
-    dtype: Literal["float32", "int8"]
+    dtype: Literal["float32", "int8", "uint8"]
 
 
 class Linear(Document):

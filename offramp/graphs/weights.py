@@ -3,7 +3,7 @@
 import hashlib
 import math
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class WeightStore:
         self._stored: dict[tuple[bytes, tuple[int, ...], str], Weight] = {}
 
     def add(self, array: Array) -> Weight:
-        dtype: Literal["float32", "int8"] = "int8" if array.dtype == np.int8 else "float32"
+        dtype: Any = array.dtype.name if array.itemsize == 1 else "float32"
         array = np.ascontiguousarray(array, np.dtype(dtype).newbyteorder("<"))
         key = (hashlib.sha256(array.data).digest(), array.shape, dtype)
         if key not in self._stored:

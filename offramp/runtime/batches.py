@@ -14,12 +14,14 @@ MAX_BATCH_TOKENS = 4096
 State = dict[str, Array]
 
 
-def batches(rows: Sequence[Tokens], batch_size: int) -> Iterator[tuple[Array, State]]:
+def batches(
+    rows: Sequence[Tokens], batch_size: int, most_tokens: int = MAX_BATCH_TOKENS
+) -> Iterator[tuple[Array, State]]:
     """Yield positions in `rows`, and those rows packed. Rows of like length go together."""
     order = sorted(range(len(rows)), key=lambda i: -len(rows[i].ids))
     start = 0
     while start < len(order):
-        fitting = max(1, MAX_BATCH_TOKENS // len(rows[order[start]].ids))
+        fitting = max(1, most_tokens // len(rows[order[start]].ids))
         chosen = order[start : start + min(batch_size, fitting)]
         yield np.array(chosen), pack([rows[i] for i in chosen])
         start += len(chosen)

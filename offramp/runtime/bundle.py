@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from pydantic import ValidationError
 
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.generation.schema import DecodingPolicy, GenerationCertificate, GeneratorInfo
 from offramp.runtime.hardware import usable_cpus
 from offramp.runtime.schema import (
     FORMAT_VERSION,
@@ -26,24 +27,38 @@ from offramp.runtime.schema import (
 )
 
 D = TypeVar("D", bound=Document)
+M = TypeVar("M", ModelInfo, GeneratorInfo)
+P = TypeVar("P", Policy, DecodingPolicy)
+C = TypeVar("C", bound=Certificate)
 
 
 @dataclass(frozen=True)
-class Bundle:
+class Files(Generic[M, P, C]):
+    """A bundle, with the kinds of document that it holds."""
+
     root: Path
     manifest: Manifest
+    info_type: type[M]
+    policy_type: type[P]
+    certificate_type: type[C]
 
     @property
     def folder(self) -> Path:
         return self.root / self.manifest.folder
 
     @cached_property
-    def info(self) -> ModelInfo:
-        return self.read(self.manifest.model, ModelInfo)
+    def info(self) -> M:
+        return self.read(self.manifest.model, self.info_type)
 
     @cached_property
-    def reference(self) -> Policy:
-        return self.read(self.manifest.reference, Policy)
+    def reference(self) -> P:
+        return self.policy(self.manifest.reference)
+
+    def policy(self, name: str) -> P:
+        return self.read(name, self.policy_type)
+
+    def certificate(self, name: str) -> C:
+        return self.read(name, self.certificate_type)
 
     def path(self, name: str) -> Path:
         if name not in self.manifest.files:
@@ -57,7 +72,7 @@ class Bundle:
         except ValidationError as error:
             raise _invalid(path, error) from None
 
-    def target(self, backend: str) -> tuple[Policy, Certificate]:
+    def target(self, backend: str) -> tuple[P, C]:
         """What `backend` serves, once it is shown to be what its certificate describes."""
         if backend not in self.manifest.targets:
             raise OfframpError(
@@ -65,10 +80,9 @@ class Bundle:
                 f"`{self.calibrate_command(backend)}`, or ask for the full model"
             )
         target = self.manifest.targets[backend]
-        policy = self.read(target.policy, Policy)
-        certificate = self.read(target.certificate, Certificate)
-        served = [target.policy, *(stage.graph for stage in policy.stages)]
-        for name in [*served, *certificate.artifacts]:
+        policy: P = self.policy(target.policy)
+        certificate: C = self.certificate(target.certificate)
+        for name in [target.policy, *policy.graphs, *certificate.artifacts]:
             if certificate.artifacts.get(name, "") != self.manifest.files.get(name):
                 raise OfframpError(
                     f"{self.folder / name} is not the file that was certified; "
@@ -80,20 +94,46 @@ class Bundle:
         return f"offramp calibrate {self.root} --data FILE --backend {backend}"
 
 
-def open_bundle(path: str | os.PathLike[str]) -> Bundle:
+class Bundle(Files[ModelInfo, Policy, Certificate]):
+    """Of an encoder."""
+
+    def __init__(self, root: Path, manifest: Manifest) -> None:
+        super().__init__(root, manifest, ModelInfo, Policy, Certificate)
+
+
+class GeneratorBundle(Files[GeneratorInfo, DecodingPolicy, GenerationCertificate]):
+    def __init__(self, root: Path, manifest: Manifest) -> None:
+        super().__init__(root, manifest, GeneratorInfo, DecodingPolicy, GenerationCertificate)
+
+
+AnyBundle = Bundle | GeneratorBundle
+
+
+class _Task(Document, extra="ignore"):
+    task: str
+
+
+def bundle_of(root: Path, manifest: Manifest) -> AnyBundle:
+    """With no check of its files' hashes."""
+    bundle = Bundle(root, manifest)
+    generates = bundle.read(manifest.model, _Task).task == "generation"
+    return GeneratorBundle(root, manifest) if generates else bundle
+
+
+def open_bundle(path: str | os.PathLike[str]) -> AnyBundle:
     root = Path(path)
-    bundle = Bundle(root, read_manifest(root))
+    manifest = read_manifest(root)
 
     def verify(name: str) -> None:
-        file = bundle.folder / name
+        file = root / manifest.folder / name
         if not file.is_file():
             raise OfframpError(f"damaged bundle: {file} is missing")
-        if sha256(file) != bundle.manifest.files[name]:
+        if sha256(file) != manifest.files[name]:
             raise OfframpError(f"damaged bundle: {file} does not match its hash in {MANIFEST}")
 
     with ThreadPoolExecutor(min(usable_cpus(), 8)) as pool:
-        list(pool.map(verify, bundle.manifest.files))
-    return bundle
+        list(pool.map(verify, manifest.files))
+    return bundle_of(root, manifest)
 
 
 def sha256(path: Path) -> str:

@@ -1,14 +1,19 @@
 """Synthetic inputs that show whether this machine computes what the calibrating one did."""
 
 from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
 import numpy as np
+import tokenizers
 
-from offramp.runtime.batches import pack
-from offramp.runtime.certificate import Canary
-from offramp.runtime.engine import Array
-from offramp.runtime.loop import Chain
-from offramp.runtime.tokenizer import Text, Tokenizer
+from offramp.runtime.bundle import AnyBundle
+from offramp.runtime.certificate import Canary, Certificate
+from offramp.runtime.engine import BACKENDS, Backend
+from offramp.runtime.errors import OfframpError
+from offramp.runtime.tokenizer import Text
+from offramp.runtime.version import __version__
+
+C = TypeVar("C", bound=Certificate)
 
 # Well above fp32 rounding, and well below what another int8 arithmetic does to a logit.
 ROUNDING = 1e-3
@@ -22,20 +27,43 @@ _TEXTS = (
 )
 
 
-def record(chain: Chain, tokenizer: Tokenizer, pairs: bool) -> tuple[Canary, ...]:
+class Probed(Protocol):
+    def probe(self, rows: Sequence[Text]) -> list[list[float]]:
+        """For each row, numbers that depend on every engine that is served."""
+
+
+class CanariesMoved(OfframpError):
+    """This machine does not compute what the calibrating one did."""
+
+
+def record(model: Probed, pairs: bool) -> tuple[Canary, ...]:
     rows = [Text(text, _TEXTS[i - 1] if pairs else None) for i, text in enumerate(_TEXTS)]
-    outputs = _outputs(chain, tokenizer, rows).tolist()
     return tuple(
-        Canary(text=row.text, text_pair=row.text_pair, outputs=found)
-        for row, found in zip(rows, outputs, strict=True)
+        Canary(text=row.text, text_pair=row.text_pair, outputs=tuple(found))
+        for row, found in zip(rows, model.probe(rows), strict=True)
     )
 
 
-def replay(chain: Chain, tokenizer: Tokenizer, canaries: Sequence[Canary]) -> bool:
-    found = _outputs(chain, tokenizer, [Text(c.text, c.text_pair) for c in canaries])
-    return np.allclose(found, [c.outputs for c in canaries], rtol=ROUNDING, atol=ROUNDING)
+def checked(certificate: C, model: Probed, bundle: AnyBundle) -> C:
+    """The certificate with a note on whatever has changed since, if its canaries replay."""
+    backend, canaries = certificate.backend, certificate.canaries
+    changes = tuple(
+        f"calibrated with {name} {certificate.environment.get(name)}, running with {value}"
+        for name, value in environment(BACKENDS[backend]).items()
+        if certificate.environment.get(name) != value
+    )
+    outputs = model.probe([Text(c.text, c.text_pair) for c in canaries])
+    for found, canary in zip(outputs, canaries, strict=True):
+        if len(found) != len(canary.outputs) or not np.allclose(
+            found, canary.outputs, rtol=ROUNDING, atol=ROUNDING
+        ):
+            raise CanariesMoved(
+                f"the canaries of {bundle.root} give other outputs here than at calibration"
+                + (f" ({'; '.join(changes)})" if changes else "")
+                + f", so its certificate does not hold; run `{bundle.calibrate_command(backend)}`"
+            )
+    return certificate.model_copy(update={"notes": certificate.notes + changes})
 
 
-def _outputs(chain: Chain, tokenizer: Tokenizer, rows: Sequence[Text]) -> Array:
-    stages = chain.trace(pack([tokenizer.encode(row) for row in rows]))
-    return np.column_stack([s[n] for s in stages for n in ("logits", "confidence") if n in s])
+def environment(backend: Backend) -> dict[str, str]:
+    return backend.environment() | {"tokenizers": tokenizers.__version__, "offramp": __version__}

@@ -58,3 +58,8 @@ class Certificate(Document):
     canaries: tuple[Canary, ...]
     created: str
     notes: tuple[str, ...]
+
+    @property
+    def bounds_row_mean(self) -> bool:
+        """Whether the tolerance is about the plain average over all of a file's rows."""
+        return not (self.conditional or self.grouped or self.distinct or self.unseen_only)

@@ -45,6 +45,52 @@ class CpuEngine:
         outputs = self._session.run(self._outputs, {name: inputs[name] for name in self._inputs})
         return dict(zip(self._keys, outputs, strict=True))
 
+    def bind(self, fixed: Mapping[str, npt.NDArray[Any]]) -> "CpuBinding":
+        return CpuBinding(self._session, self._inputs, self._outputs, fixed)
+
+
+class CpuBinding:
+    def __init__(
+        self,
+        session: Any,
+        inputs: list[str],
+        outputs: list[str],
+        fixed: Mapping[str, npt.NDArray[Any]],
+    ) -> None:
+        self._session, self._binding = session, session.io_binding()
+        self._bound = {name: fixed[name] for name in inputs if name in fixed}  # keeps them alive
+        for name, array in self._bound.items():
+            self._binding.bind_cpu_input(name, array)
+        self._inputs = [name for name in inputs if name not in fixed]
+        self._outputs = dict(enumerate(outputs))
+        for name in outputs:  # fixes the order in which they come back
+            self._binding.bind_output(name)
+
+    def update_in_place(self, buffers: Mapping[str, npt.NDArray[Any]]) -> None:
+        for name, buffer in buffers.items():
+            value = onnxruntime.OrtValue.ortvalue_from_numpy(buffer)  # shares its memory
+            self._binding.bind_ortvalue_input(name, value)
+            self._binding.bind_ortvalue_output(f"next_{name}", value)
+        self._bound |= buffers
+        self._inputs = [name for name in self._inputs if name not in buffers]
+        self._outputs = {
+            index: name
+            for index, name in self._outputs.items()
+            if name.removeprefix("next_") not in buffers
+        }
+
+    def run(self, inputs: Mapping[str, npt.NDArray[Any]]) -> dict[str, npt.NDArray[Any]]:
+        binding, bound = self._binding, self._bound
+        for name in self._inputs:
+            if inputs[name] is not bound.get(name):
+                bound[name] = inputs[name]
+                binding.bind_cpu_input(name, inputs[name])
+        for name in self._outputs.values():
+            binding.bind_output(name)  # or the last run's result would be overwritten
+        self._session.run_with_iobinding(binding)
+        values = binding.get_outputs_as_ortvaluevector()
+        return {name.removeprefix("next_"): values[i].numpy() for i, name in self._outputs.items()}
+
 
 def environment() -> dict[str, str]:
     return {"cpu": cpu_name(), "onnxruntime": onnxruntime.__version__}

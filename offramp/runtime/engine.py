@@ -12,6 +12,16 @@ from offramp.runtime import cpu
 Array = npt.NDArray[Any]
 
 
+class Binding(Protocol):
+    """An engine with inputs that stay between runs. For one thread at a time."""
+
+    def update_in_place(self, buffers: Mapping[str, Array]) -> None:
+        """Make each buffer both the input `X` and the output `next_X`."""
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """As `Engine.run`, for the other inputs and outputs."""
+
+
 class Engine(Protocol):
     """One loaded graph."""
 
@@ -20,6 +30,9 @@ class Engine(Protocol):
 
         A graph cannot give an output an input's name, so its `next_X` is returned as `X`.
         """
+
+    def bind(self, fixed: Mapping[str, Array]) -> Binding:
+        """Keep the entries of `fixed` that the graph declares, without copying them."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from offramp.runtime.engine import Array, Backend
 from offramp.runtime.schema import Policy
 from offramp.runtime.tokenizer import Tokens
 
+NEVER = 2.0  # a threshold above every confidence
+
 
 class Answers(NamedTuple):
     logits: Array  # [rows, labels]

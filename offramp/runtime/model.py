@@ -2,25 +2,20 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import numpy as np
-import tokenizers
-
 from offramp.runtime import canaries
-from offramp.runtime.bundle import Bundle, open_bundle, read_manifest
+from offramp.runtime.bundle import AnyBundle, Bundle, open_bundle, read_manifest
 from offramp.runtime.certificate import Certificate
-from offramp.runtime.engine import BACKENDS, Backend
+from offramp.runtime.engine import BACKENDS
 from offramp.runtime.errors import OfframpError, OfframpWarning, look_up
+from offramp.runtime.generation.writer import Generation, Writer
 from offramp.runtime.hardware import usable_cpus
-from offramp.runtime.loop import Chain
-from offramp.runtime.schema import ModelInfo
-from offramp.runtime.tasks import TASKS, scores_of
-from offramp.runtime.tokenizer import Input, Tokenizer, parse_inputs
-from offramp.runtime.version import __version__
+from offramp.runtime.predictor import Predictor
+from offramp.runtime.tokenizer import Input, parse_input, parse_inputs
 
 MOST_THREADS = 1024
 
@@ -28,13 +23,9 @@ MOST_THREADS = 1024
 class Model:
     """A loaded bundle, from `offramp.load`. Safe to share between threads."""
 
-    def __init__(
-        self, info: ModelInfo, tokenizer: Tokenizer, chain: Chain, certificate: Certificate | None
-    ) -> None:
-        self._info = info
-        self._result = look_up(TASKS, info.task, "task")
-        self._tokenizer = tokenizer
-        self._chain: Chain | None = chain
+    def __init__(self, worker: Predictor | Writer, certificate: Certificate | None) -> None:
+        self._info = worker.info
+        self._worker: Predictor | Writer | None = worker
         self._certificate = certificate
         self._pid = os.getpid()
 
@@ -49,29 +40,55 @@ class Model:
         An input is a string or, for a bundle of pairs, `(text, text_pair)` or a mapping with
         those keys. `batch_size` changes the speed, never a label.
         """
-        chain = self._chain
-        if chain is None:
+        worker = self._open()
+        if not isinstance(worker, Predictor):
+            raise OfframpError("this bundle generates text; call `generate` or `stream`")
+        _require_count("batch_size", batch_size)
+        return worker.predict(parse_inputs(inputs, worker.info.pairs), batch_size)
+
+    def generate(
+        self, inputs: Iterable[Input], batch_size: int = 16, *, max_new_tokens: int | None = None
+    ) -> list[Generation]:
+        """The greedy text for each input, in order. The bundle adds its prefix and template.
+
+        An input is a string or, for a bundle of questions, `(question, context)` or a mapping with
+        those keys. `max_new_tokens` defaults to the certified one.
+        """
+        writer, most = self._writer(max_new_tokens)
+        _require_count("batch_size", batch_size)
+        return writer.generate(parse_inputs(inputs, writer.info.pairs), batch_size, most)
+
+    def stream(self, text: Input, *, max_new_tokens: int | None = None) -> Iterator[str]:
+        """One input's text in pieces, as they become known. Joined, they are `generate`'s."""
+        writer, most = self._writer(max_new_tokens)
+        return writer.stream(parse_input(text, writer.info.pairs, "the input"), most)
+
+    def _open(self) -> Predictor | Writer:
+        worker = self._worker
+        if worker is None:
             raise OfframpError("this model is closed")
         if os.getpid() != self._pid:
             raise OfframpError("this model was loaded before a fork; load it in each worker")
-        _require_count("batch_size", batch_size)
-        rows = [self._tokenizer.encode(row) for row in parse_inputs(inputs, self._info.pairs)]
-        if not rows:
-            return []
-        logits, depths = chain.run(rows, batch_size)
-        if not (finite := np.isfinite(logits)).all():
-            raise OfframpError(
-                f"the model's output for input {finite.all(1).argmin()} is not finite"
+        return worker
+
+    def _writer(self, max_new_tokens: int | None) -> tuple[Writer, int]:
+        worker = self._open()
+        if not isinstance(worker, Writer):
+            raise OfframpError(f"this bundle's task is {worker.info.task}; call `predict`")
+        certified = worker.info.max_new_tokens
+        if max_new_tokens is None:
+            return worker, certified
+        if _require_count("max_new_tokens", max_new_tokens) != certified and self._certificate:
+            warnings.warn(
+                f"the certificate covers max_new_tokens={certified}, not {max_new_tokens}",
+                OfframpWarning,
+                stacklevel=3,
             )
-        scores = scores_of(logits, self._info.activation).tolist()
-        return [
-            self._result(found, self._info.labels, exit_layer=depth, truncated=row.truncated)
-            for row, found, depth in zip(rows, scores, depths.tolist(), strict=True)
-        ]
+        return worker, int(max_new_tokens)
 
     def close(self) -> None:
         """Free the engines, once calls in progress have finished. Safe to call twice."""
-        self._chain = None
+        self._worker = None
 
     def __enter__(self) -> Self:
         return self
@@ -109,52 +126,23 @@ def load(
                 raise
 
 
-def _load(bundle: Bundle, backend: str, threads: int, full: bool, on_mismatch: str) -> Model:
-    tokenizer = tokenizer_of(bundle)
+def _load(bundle: AnyBundle, backend: str, threads: int, full: bool, on_mismatch: str) -> Model:
+    def worker(certified: bool) -> Predictor | Writer:
+        if isinstance(bundle, Bundle):
+            policy = bundle.target(backend)[0] if certified else bundle.reference
+            return Predictor(bundle, policy, BACKENDS[backend], threads)
+        decoding = bundle.target(backend)[0] if certified else bundle.reference
+        return Writer.open(bundle, decoding, BACKENDS[backend], threads)
+
     if not full:
+        served = worker(certified=True)
         try:
-            return Model(
-                bundle.info, tokenizer, *certified_chain(bundle, tokenizer, backend, threads)
-            )
-        except CanariesMoved as problem:
+            return Model(served, canaries.checked(bundle.target(backend)[1], served, bundle))
+        except canaries.CanariesMoved as problem:
             if on_mismatch == "error":
                 raise
             warnings.warn(f"serving the full model: {problem}", OfframpWarning, stacklevel=3)
-    chain = Chain(bundle.folder, bundle.reference, BACKENDS[backend], threads)
-    return Model(bundle.info, tokenizer, chain, None)
-
-
-class CanariesMoved(OfframpError):
-    """This machine does not compute what the calibrating one did."""
-
-
-def certified_chain(
-    bundle: Bundle, tokenizer: Tokenizer, backend: str, threads: int
-) -> tuple[Chain, Certificate]:
-    """A backend's engines, and its certificate with a note on whatever has changed since."""
-    policy, certificate = bundle.target(backend)
-    chain = Chain(bundle.folder, policy, BACKENDS[backend], threads)
-    changes = tuple(
-        f"calibrated with {name} {certificate.environment.get(name)}, running with {value}"
-        for name, value in environment(BACKENDS[backend]).items()
-        if certificate.environment.get(name) != value
-    )
-    if not canaries.replay(chain, tokenizer, certificate.canaries):
-        raise CanariesMoved(
-            f"the canaries of {bundle.root} give other outputs here than at calibration"
-            + (f" ({'; '.join(changes)})" if changes else "")
-            + f", so its certificate does not hold; run `{bundle.calibrate_command(backend)}`"
-        )
-    return chain, certificate.model_copy(update={"notes": certificate.notes + changes})
-
-
-def tokenizer_of(bundle: Bundle) -> Tokenizer:
-    settings = bundle.info.tokenization
-    return Tokenizer(bundle.path(settings.file), settings)
-
-
-def environment(backend: Backend) -> dict[str, str]:
-    return backend.environment() | {"tokenizers": tokenizers.__version__, "offramp": __version__}
+    return Model(worker(certified=False), None)
 
 
 def thread_count(threads: int | None) -> int:

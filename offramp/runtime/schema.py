@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that this release reads
+# A bundle states the oldest format that describes it, so that older releases open what they can.
+ENCODER_FORMAT, GENERATOR_FORMAT = 1, 2
 MANIFEST = "manifest.json"
 
 # One path component, so that no name in a bundle can lead out of its folder.
@@ -55,6 +57,10 @@ class Policy(Document):
     precision: str
     measure: str | None  # None when no exit is live
     stages: tuple[Stage, ...] = Field(min_length=1)
+
+    @property
+    def graphs(self) -> list[str]:
+        return [stage.graph for stage in self.stages]
 
 
 class Target(Document):

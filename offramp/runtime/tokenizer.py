@@ -25,17 +25,22 @@ class Tokens(NamedTuple):
     truncated: bool = False
 
 
+def open_tokenizer(path: Path, settings: Tokenization) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    tokenizer.encode_special_tokens = settings.split_special_tokens
+    tokenizer.no_padding()
+    # The library's truncation builds every combination of a pair's overflowing pieces
+    # (tokenizers 0.23), which is quadratic in time and memory. Callers cut by themselves.
+    tokenizer.no_truncation()
+    return tokenizer
+
+
 class Tokenizer:
     """Configured once, so that threads can share it."""
 
     def __init__(self, path: Path, settings: Tokenization) -> None:
         self._settings = settings
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        self._tokenizer.encode_special_tokens = settings.split_special_tokens
-        self._tokenizer.no_padding()
-        # The library's truncation builds every combination of a pair's overflowing pieces
-        # (tokenizers 0.23), which is quadratic in time and memory. `encode` cuts by itself.
-        self._tokenizer.no_truncation()
+        self._tokenizer = open_tokenizer(path, settings)
 
     def encode(self, row: Text) -> Tokens:
         # As in transformers' pipelines, an empty second text makes the row a single text.
@@ -72,9 +77,10 @@ def parse_inputs(inputs: Iterable[Input] | Input, pairs: bool) -> list[Text]:
 
 def parse_input(item: object, pairs: bool, where: str) -> Text:
     if isinstance(item, Mapping):
-        if "text" not in item:
+        first, second = ("text", "text_pair") if "text" in item else ("question", "context")
+        if first not in item:
             raise OfframpError(f"{where} has no 'text' key")
-        text, text_pair = item["text"], item.get("text_pair")
+        text, text_pair = item[first], item.get(second)
     elif isinstance(item, tuple | list) and len(item) == 2:
         text, text_pair = item
     else:

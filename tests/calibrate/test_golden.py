@@ -7,7 +7,7 @@ import pytest
 from offramp.calibrate import conformal, pvalues
 from offramp.calibrate.pvalues import exact
 from offramp.calibrate.search import Recording
-from offramp.runtime.decay import decayed
+from offramp.runtime.generation.decay import decayed
 from offramp.runtime.monitor import Monitor
 
 CASES = json.loads(Path(__file__).with_name("golden.json").read_text())["cases"]

@@ -10,7 +10,7 @@ from offramp.calibrate.workbench import Workbench
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.loop import Chain
-from offramp.runtime.model import tokenizer_of
+from offramp.runtime.predictor import tokenizer_of
 from offramp.runtime.tokenizer import Text
 from tests import tiny
 

@@ -121,7 +121,7 @@ def test_the_naive_threshold_breaks_it_on_the_same_pool(pool):
 def test_ltt_keeps_its_promise_on_an_exported_models_losses(classifier, bundle, monkeypatch):
     from offramp.calibrate.workbench import Workbench
     from offramp.runtime.bundle import open_bundle
-    from offramp.runtime.model import tokenizer_of
+    from offramp.runtime.predictor import tokenizer_of
     from offramp.runtime.tokenizer import Text
     from tests import tiny
 

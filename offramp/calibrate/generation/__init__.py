@@ -1,0 +1,1 @@
+"""Calibrates a generator on texts that the exported runtime really decodes."""

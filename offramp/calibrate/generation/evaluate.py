@@ -1,0 +1,139 @@
+"""Compares what a generator's bundle writes with its reference, on a file."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import regex
+from sacrebleu.metrics.bleu import BLEU
+
+from offramp.calibrate.generation.distances import DISTANCES, UNSPACED, certified_distance
+from offramp.calibrate.generation.losses import Judge
+from offramp.calibrate.pvalues import mean_interval
+from offramp.data.labels import references_of
+from offramp.data.ledger import Ledger
+from offramp.data.rows import Row
+from offramp.data.splits import SEED
+from offramp.graphs.generation.flops import original_flops, served_flops
+from offramp.graphs.generation.spec import Exits, GeneratorSpec
+from offramp.progress import bar
+from offramp.runtime import canaries
+from offramp.runtime.bundle import GeneratorBundle
+from offramp.runtime.engine import BACKENDS
+from offramp.runtime.generation.writer import Writer
+from offramp.runtime.schema import Document
+
+CONFIDENCE = 0.95
+_UNSPACED = regex.compile(rf"{UNSPACED}\p{{M}}*", regex.V1)
+
+
+class Both(Document):
+    served: float
+    original: float
+
+
+class TextEvaluation(Document):
+    rows: int
+    metric: str  # the name of the distance
+    distance: float  # mean, from the original's text
+    identical: float  # share of the rows
+    consistency: str
+    loss: float | None  # the certified one; None for risk consistency with no references
+    interval: tuple[float, float] | None  # of `loss`, with rows taken as independent
+    interval_confidence: float
+    tolerance: float
+    comparable: bool  # False: the tolerance bounds another average than that over these rows
+    num_layers: int
+    mean_depth: float  # of a token
+    exits: dict[int, int]  # tokens by exit layer
+    flops_per_token: Both
+    truncated: int
+    seen: int  # rows that the bundle was fitted or calibrated on
+    referenced: int  # rows that have references
+    quality: dict[str, Both]  # against those, from 0 to 100
+
+
+def evaluate_texts(
+    bundle: GeneratorBundle,
+    rows: Sequence[Row],
+    backend: str,
+    threads: int,
+    batch_size: int,
+    distance_name: str | None,
+) -> TextEvaluation:
+    info, (policy, certificate) = bundle.info, bundle.target(backend)
+    distance = certified_distance(certificate.loss, distance_name)
+    references = [references_of(row) for row in rows]
+    writers = [
+        Writer.open(bundle, p, BACKENDS[backend], threads) for p in (policy, bundle.reference)
+    ]
+    canaries.checked(certificate, writers[0], bundle)
+    prompter = writers[0].prompter
+    tokens = [prompter.encode(row.input, row.where) for row in rows]
+    with bar("Running both models", 2 * len(rows)) as progress:
+        ours, theirs = (
+            w.decoder.run(tokens, batch_size, info.max_new_tokens, progress.update) for w in writers
+        )
+    served, original = (
+        [None if row.failed else prompter.decode(row.tokens) for row in side]
+        for side in (ours, theirs)
+    )
+
+    losses = distances = Judge(distance, original).losses(served)
+    known = [index for index, found in enumerate(references) if found]
+    served_known, original_known = ([side[i] for i in known] for side in (served, original))
+    wanted = [references[i] for i in known]
+    if certificate.consistency == "risk":
+        losses = Judge(distance, original_known, wanted).losses(served_known)
+    scores = [_quality(side, wanted) for side in (served_known, original_known)]
+
+    spec = bundle.read(bundle.manifest.specs["fp32"], GeneratorSpec)
+    heads = bundle.read(info.heads, Exits).by_precision["fp32"]
+    sources, lengths = np.array(
+        [(len(a.ids), len(b.tokens)) for a, b in zip(tokens, theirs, strict=True)]
+    ).T
+    by_row = [np.array(row.depths) for row in ours]
+    depths = np.concatenate(by_row)
+    shuffled = np.random.default_rng(SEED).permutation(losses)
+    return TextEvaluation(
+        rows=len(rows),
+        metric=distance.name,
+        distance=float(distances.mean()),
+        identical=float(np.mean([a == b for a, b in zip(served, original, strict=True)])),
+        consistency=certificate.consistency,
+        loss=float(losses.mean()) if len(losses) else None,
+        interval=mean_interval(shuffled, CONFIDENCE) if len(losses) else None,
+        interval_confidence=CONFIDENCE,
+        tolerance=certificate.tolerance,
+        comparable=certificate.bounds_row_mean and distance.name == certificate.loss,
+        num_layers=info.num_layers,
+        mean_depth=float(depths.mean()),
+        exits={stage.depth: int((depths == stage.depth).sum()) for stage in policy.stages},
+        flops_per_token=Both(
+            served=served_flops(spec, policy, heads, sources, by_row) / len(depths),
+            original=original_flops(spec, sources, lengths) / lengths.sum(),
+        ),
+        truncated=sum(row.truncated for row in tokens),
+        seen=bundle.read(bundle.manifest.ledger, Ledger).count_seen(rows),
+        referenced=len(known),
+        quality={name: Both(served=x, original=scores[1][name]) for name, x in scores[0].items()},
+    )
+
+
+def _quality(texts: Sequence[str | None], references: Sequence[Sequence[str]]) -> dict[str, float]:
+    if not texts:
+        return {}
+    pairs = [(text or "", wanted) for text, wanted in zip(texts, references, strict=True)]
+    # One stream for each reference. Repeating a row's last one changes no count.
+    streams = [
+        [_spaced(wanted[min(index, len(wanted) - 1)]) for _, wanted in pairs]
+        for index in range(max(map(len, references)))
+    ]
+    scores = {"bleu": BLEU(force=True).corpus_score([_spaced(x) for x, _ in pairs], streams).score}
+    for name in ("rouge-l", "f1"):
+        scores[name] = 100 * (1 - float(np.mean([DISTANCES[name].risk(*pair) for pair in pairs])))
+    return scores
+
+
+def _spaced(text: str) -> str:
+    """BLEU counts words, which in a script without spaces are its characters."""
+    return _UNSPACED.sub(r" \g<0> ", text)

@@ -1,0 +1,61 @@
+"""A generator's certificate in words."""
+
+from collections.abc import Sequence
+
+from offramp.calibrate.generation.distances import Distance
+from offramp.calibrate.generation.workbench import Candidate
+from offramp.calibrate.promise import covered_inputs, percent
+from offramp.calibrate.settings import Settings
+from offramp.data.splits import Splits
+from offramp.runtime.generation.loop import Decoded
+from offramp.runtime.generation.schema import GeneratorInfo
+
+WARN_UNFINISHED = 0.05
+
+
+def promise(settings: Settings, distance: Distance, splits: Splits) -> str:
+    claim = "this bundle's text is at most {} away from the original model's greedy text"
+    if settings.consistency == "risk":
+        claim = (
+            "this bundle's text is at most {} further from the references than the original "
+            "model's greedy text, with no credit where it is nearer"
+        )
+    tolerance = f"{settings.tolerance:g}"
+    return (
+        f"With {percent(settings.confidence)} confidence, {claim.format(tolerance)} "
+        f"({distance.words}), on average over {covered_inputs(settings, splits)}."
+    )
+
+
+def notes(
+    info: GeneratorInfo,
+    served: Candidate,
+    exits_pay: bool,
+    batch_dependent: bool,
+    originals: Sequence[Decoded],
+) -> tuple[str, ...]:
+    found = []
+    if not served.exits:
+        why = (
+            "none that saves time passed the test"
+            if exits_pay
+            else "none saves time within the tolerance"
+        )
+        found.append(f"exits are off, since {why}; every token runs all layers")
+    if info.ignored:
+        found.append(
+            f"the reference is the checkpoint's greedy output, without {', '.join(info.ignored)}"
+        )
+    if batch_dependent:
+        found.append(
+            "on this machine a text can change with its batch, so each row counted its worse "
+            "loss, alone or batched; other batches are not tested"
+        )
+    stops = info.rules.eos_token_id
+    unfinished = sum(row.tokens[-1] not in stops for row in originals) / len(originals)
+    if unfinished > WARN_UNFINISHED:
+        found.append(
+            f"{unfinished:.0%} of the original's texts were cut at {info.max_new_tokens} tokens; "
+            "the promise is about the cut text"
+        )
+    return tuple(found)

@@ -1,0 +1,80 @@
+"""Milliseconds a generated token, on the user's rows. Rivals take turns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from offramp.calibrate.generation.workbench import Candidate, Workbench
+from offramp.calibrate.timing import ROUNDS, interleaved
+from offramp.runtime.generation.loop import Decoded, Decoder
+from offramp.runtime.loop import NEVER
+from offramp.runtime.tokenizer import Tokens
+
+K = TypeVar("K")
+
+TIMED_TOKENS = 400  # output tokens; an input token counts for an eighth
+FEWEST_ROWS = 4
+LEAST_CHECK = 0.1  # of a layer: noise must not make a head look free
+
+
+@dataclass(frozen=True)
+class Costs:
+    """For one token."""
+
+    whole: float  # with no exits
+    layer: float
+    head: float  # an adapter, and the cut between two engines
+    vocabulary: float
+
+
+class Stopwatch:
+    def __init__(
+        self, bench: Workbench, rows: Sequence[Tokens], decoded: Sequence[Decoded]
+    ) -> None:
+        self._bench, batch_size = bench, bench.settings.batch_size
+        work = np.cumsum(
+            [len(a.ids) / 8 + len(b.tokens) for a, b in zip(rows, decoded, strict=True)]
+        )
+        count = max(FEWEST_ROWS, int(np.searchsorted(work, TIMED_TOKENS)))
+        self._rows = rows[: -(-count // batch_size) * batch_size]
+
+    def times(self, candidates: Sequence[Candidate], step: str) -> dict[Candidate, float]:
+        most = self._bench.info.max_new_tokens
+        found = self._measure({c: (self._load(c), most) for c in candidates}, step)
+        return {candidate: ms / tokens for candidate, (ms, tokens) in found.items()}
+
+    def costs(self, base: Candidate, depths: tuple[int, ...]) -> Costs:
+        info, whole = self._bench.info, self._load(base)
+        runs = {"whole": (whole, info.max_new_tokens), "first": (whole, 1)}
+        for measure in ("classifier", "softmax"):
+            split = replace(base, exits=depths, measure=measure, threshold=NEVER)
+            runs[measure] = (self._load(split), info.max_new_tokens)
+        found = self._measure(runs, "Timing layers and heads")
+        ms = {name: total / tokens for name, (total, tokens) in found.items()}
+        # What follows a row's first token is free of the time that its input takes.
+        (total, tokens), (first, rows) = found["whole"], found["first"]
+        step = min(ms["whole"], max((total - first) / max(tokens - rows, 1), 0.01 * ms["whole"]))
+        least = LEAST_CHECK * step / info.num_layers
+        vocabulary = min(max((ms["softmax"] - ms["classifier"]) / len(depths), least), 0.9 * step)
+        head = max((ms["classifier"] - ms["whole"]) / len(depths), least)
+        return Costs(ms["whole"], (step - vocabulary) / info.num_layers, head, vocabulary)
+
+    def _load(self, candidate: Candidate) -> Decoder:
+        return self._bench.load(self._bench.policy(candidate))
+
+    def _measure(
+        self, runs: Mapping[K, tuple[Decoder, int]], step: str
+    ) -> dict[K, tuple[float, float]]:
+        """Milliseconds and generated tokens, over all the timed rows."""
+        batch_size, tokens = self._bench.settings.batch_size, dict.fromkeys(runs, 0)
+
+        def run(key: K, rows: Sequence[Tokens]) -> None:
+            decoder, most = runs[key]
+            tokens[key] += sum(len(row.tokens) for row in decoder.run(rows, batch_size, most))
+
+        calls: dict[K, Callable[[Sequence[Tokens]], None]] = {k: partial(run, k) for k in runs}
+        ms = interleaved(calls, self._rows, batch_size, step, turn=1)
+        return {key: (ms[key] * len(self._rows), tokens[key] / ROUNDS) for key in runs}

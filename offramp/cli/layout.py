@@ -1,0 +1,25 @@
+"""The pieces that every report is made of."""
+
+from collections.abc import Iterable, Mapping
+
+BAR_WIDTH = 30
+
+
+def table(lines: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"  {name:<13} {text}".rstrip() for name, text in lines)
+
+
+def exit_bars(exits: Mapping[int, int]) -> list[tuple[str, str]]:
+    shares = {depth: count / sum(exits.values()) for depth, count in exits.items()}
+    return [
+        (f"Layer {depth}", f"{exits[depth]:>7,} {share:>6.1%} {'#' * round(share * BAR_WIDTH)}")
+        for depth, share in shares.items()
+    ]
+
+
+def verdict(interval: tuple[float, float], tolerance: float, written: str, comparable: bool) -> str:
+    low, high = interval
+    if not comparable:
+        return f"over all rows, which is not what the tolerance of {written} bounds"
+    standing = "above" if low > tolerance else "within" if high <= tolerance else "consistent with"
+    return f"{standing} the tolerance of {written}"

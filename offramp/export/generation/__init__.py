@@ -1,0 +1,1 @@
+"""Exports a text generator: its graphs, its exits and its vocabulary screen."""

@@ -1,0 +1,150 @@
+"""Writes the part of a generator's bundle that is fixed at export: a bundle with no target yet."""
+
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from offramp import store
+from offramp.data.ledger import Ledger
+from offramp.data.splits import SEED, Splits
+from offramp.export.backbone import head_name
+from offramp.export.checkpoint import source_name
+from offramp.export.generation.adapters import Teacher, train_adapters, train_classifiers
+from offramp.export.generation.backbone import map_model, write_graphs
+from offramp.export.generation.checkpoint import Checkpoint, load_checkpoint
+from offramp.export.generation.examples import Examples, make_examples
+from offramp.export.generation.families import Mapper
+from offramp.export.generation.finetune import finetune
+from offramp.export.generation.parity import check_parity
+from offramp.export.generation.screen import fit_screen
+from offramp.export.options import ModelOptions
+from offramp.graphs.generation.quantize import ROUNDINGS, quantize
+from offramp.graphs.generation.spec import Exit, Exits, GeneratorSpec
+from offramp.graphs.generation.stages import head_graph
+from offramp.graphs.weights import WeightStore
+from offramp.progress import say
+from offramp.runtime.bundle import GeneratorBundle
+from offramp.runtime.engine import BACKENDS
+from offramp.runtime.errors import OfframpError
+from offramp.runtime.generation.loop import Decoder
+from offramp.runtime.generation.prompts import Prompter
+from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo
+from offramp.runtime.schema import GENERATOR_FORMAT
+
+MOST_EXITS = 8
+HEADS = "heads.json"
+
+
+def write_generator(
+    source: str,
+    config: Any,
+    folder: Path,
+    splits: Splits,
+    ledger: Ledger,
+    options: ModelOptions,
+    *,
+    threads: int,
+    pairs: bool,
+) -> GeneratorBundle:
+    checkpoint = load_checkpoint(source, config, options)
+    tokenization = checkpoint.tokenization
+    say(f"Exporting {source}: {config.model_type}, generation")
+    if ignored := ", ".join(checkpoint.ignored):
+        say(f"The reference is the checkpoint's greedy output, without {ignored}")
+    store.put(folder, tokenization.file, checkpoint.tokenizer.backend_tokenizer.to_str().encode())
+    prompter = Prompter(folder / tokenization.file, tokenization, checkpoint.prompt)
+    for row in (*splits.tune, *splits.calibration_rows):  # refuse a bad row before the long work
+        prompter.encode(row.input, row.where)
+
+    mapper = Mapper(WeightStore(folder, "weights.fp32"))
+    spec = map_model(checkpoint.model, mapper)
+    reference, by_layer = write_graphs(spec, checkpoint.rules, folder)
+    info = _info(source, checkpoint, spec, pairs)
+
+    def decoder(policy: DecodingPolicy) -> Decoder:
+        return Decoder(info, policy, lambda name: BACKENDS["cpu"].open(folder / name, threads))
+
+    layers = decoder(by_layer)
+    parity_error = check_parity(checkpoint, prompter, decoder(reference), layers, splits.fit)
+    examples = make_examples(spec, layers, prompter, splits, exit_depths(info.num_layers))
+    del layers
+    with torch.random.fork_rng([]):
+        torch.manual_seed(SEED)
+        specs, exits = _learn(checkpoint, spec, examples, mapper, options.finetune)
+
+    spec_files = _store(specs, exits, folder)
+    info = info.model_copy(update={"parity_error": parity_error, "finetuned": len(specs) > 1})
+    fitted = ledger.with_fit(splits.fit[: len(examples.pairs)])
+    manifest = store.commit_export(folder, GENERATOR_FORMAT, info, reference, fitted, spec_files)
+    return GeneratorBundle(folder.parent, manifest)
+
+
+def exit_depths(layers: int) -> list[int]:
+    """After every layer but the last or, in a deep model, spread over its last three quarters."""
+    if layers - 1 <= MOST_EXITS:
+        return list(range(1, layers))
+    return sorted({round(x) for x in np.linspace(layers / 4, layers * 0.92 - 0.5, MOST_EXITS)})
+
+
+def _store(specs: dict[str, GeneratorSpec], exits: dict[int, Exit], folder: Path) -> dict[str, str]:
+    """Write every precision of both, and return the specs' files by name."""
+    small = WeightStore(folder, "weights.int8")
+    every = {f"{stem}fp32": spec for stem, spec in specs.items()}
+    for (stem, spec), precision in product(specs.items(), ROUNDINGS):
+        every[stem + precision] = quantize(spec, precision, folder, small)
+    heads = {p: {d: quantize(x, p, folder, small) for d, x in exits.items()} for p in ROUNDINGS}
+    store.put(folder, HEADS, Exits(by_precision={"fp32": exits} | heads))
+    for depth, head in exits.items():
+        store.put(folder, head_name(depth), head_graph(specs[""], head))
+    return {name: store.put(folder, f"spec.{name}.json", spec) for name, spec in every.items()}
+
+
+def _learn(
+    checkpoint: Checkpoint, spec: GeneratorSpec, examples: Examples, mapper: Mapper, tune: bool
+) -> tuple[dict[str, GeneratorSpec], dict[int, Exit]]:
+    """The fp32 specs by the stem of their names, and the exits."""
+    model, seen = checkpoint.model, examples.seen
+    learnable = 0 < seen < len(examples.tokens)
+    if tune and not (learnable and examples.states):
+        raise OfframpError("--finetune has nothing to train: no token of this model can exit")
+    if not learnable:
+        return {"": spec}, {}
+    weight = model.lm_head.weight
+    bias = getattr(model, "final_logits_bias", torch.zeros(1, len(weight)))[0]
+    screen = fit_screen(examples, weight, bias, mapper)
+    specs = {"": spec.model_copy(update={"screen": screen})}
+    if not examples.states:
+        return specs, {}
+    teacher = Teacher(weight, bias, examples.tokens[:seen])
+    adapters = train_adapters(examples, teacher)
+    held_back = {d: x[seen:] for d, x in examples.states.items()}, examples.features[seen:]
+    if tune:
+        held_back = finetune(model, checkpoint.start_token, adapters, examples, teacher)
+        specs["finetuned."] = map_model(model, mapper).model_copy(update={"screen": screen})
+    train_classifiers(adapters, *held_back, teacher)
+    return specs, {depth: adapter.stored(mapper) for depth, adapter in adapters.items()}
+
+
+def _info(source: str, checkpoint: Checkpoint, spec: GeneratorSpec, pairs: bool) -> GeneratorInfo:
+    return GeneratorInfo(
+        source=source_name(source),
+        family=checkpoint.model.config.model_type,
+        pairs=pairs,
+        num_layers=len(spec.decoder.blocks),
+        kv_heads=spec.decoder.kv_heads,
+        head_size=spec.decoder.head_size,
+        vocabulary_size=spec.vocabulary.weight.shape[0],
+        positions=checkpoint.positions,
+        start_token=checkpoint.start_token,
+        max_new_tokens=checkpoint.max_new_tokens,
+        tokenization=checkpoint.tokenization,
+        prompt=checkpoint.prompt,
+        rules=checkpoint.rules,
+        ignored=checkpoint.ignored,
+        finetuned=False,
+        heads=HEADS,
+        parity_error=0,
+    )

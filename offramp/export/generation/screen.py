@@ -1,0 +1,48 @@
+"""Fits the vocabulary screen: the low-rank factor that best keeps the scores on real features."""
+
+import torch
+from torch import Tensor
+
+from offramp.export.generation.examples import Examples
+from offramp.export.generation.families import Mapper
+from offramp.graphs.generation.quantize import BLOCK, in_blocks
+from offramp.graphs.generation.spec import Dense, Screen
+
+CANDIDATES = (32, 64, 128, 256, 512)
+MISSES = 0.0005  # the share of tokens whose true best may lie outside the candidates
+CHECKED = 8192
+
+
+def fit_screen(examples: Examples, weight: Tensor, bias: Tensor, m: Mapper) -> Screen:
+    size, width = weight.shape
+    rank = min(width, BLOCK * max(2, width // (4 * BLOCK)))
+    features = examples.features[: examples.seen]
+    mean = features.mean(0)
+    # Whiten the features, with a floor for directions that this sample did not explore.
+    spread, axes = torch.linalg.eigh(torch.cov(features.T, correction=0).double())
+    spread = spread.clamp(min=float(1e-3 * spread.median().abs() + 1e-9 * spread.max() + 1e-12))
+    colour, whiten = (axes * spread.sqrt()).float(), (axes / spread.sqrt()).float()
+    # Tokens that the model writes count for more. A shift common to all scores counts for nothing.
+    counts = examples.tokens[: examples.seen].bincount(minlength=size).sqrt() + 0.1
+    centred = weight - counts @ weight / counts.sum()
+    scores = centred @ colour
+    kept = torch.linalg.eigh((scores * counts[:, None]).T @ scores)[1][:, -rank:]
+    # The kernel rounds a block by its peak, so both factors get columns of like size.
+    balance = (scores @ kept).square().mean(0).clamp(min=1e-12) ** 0.25
+    reduce, expand = whiten @ kept * balance, scores @ kept / balance
+    offset = centred @ mean + bias
+
+    places = []
+    for part in examples.features[examples.seen :][:CHECKED].split(512):
+        rough = (part - mean) @ reduce @ expand.T + offset
+        best = (part @ weight.T + bias).argmax(1, keepdim=True)
+        places.append((rough > rough.gather(1, best)).sum(1))
+    place = torch.cat(places)
+    enough = (n for n in CANDIDATES if (place >= n).float().mean() <= MISSES)
+    return Screen(
+        reduce=Dense(
+            inputs=width, outputs=rank, weight=m.array(reduce), bias=m.array(-mean @ reduce)
+        ),
+        expand=in_blocks(expand.numpy(), m.store).model_copy(update={"bias": m.array(offset)}),
+        candidates=min(size, next(enough, CANDIDATES[-1])),
+    )

@@ -1,0 +1,24 @@
+"""What the user asks of an export, apart from its calibration."""
+
+from dataclasses import dataclass
+
+from offramp.runtime.errors import OfframpError
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    task: str | None = None
+    max_length: int | None = None
+    prefix: str | None = None
+    max_new_tokens: int | None = None
+    no_chat_template: bool = False
+    finetune: bool = False
+
+    def check(self, generates: bool) -> None:
+        if generates and self.task not in (None, "generation"):
+            raise OfframpError(f"--task {self.task} does not fit a model that generates text")
+        if not generates and self.task == "generation":
+            raise OfframpError("--task generation does not fit an encoder")
+        for name in ("prefix", "max_new_tokens", "no_chat_template", "finetune"):
+            if not generates and getattr(self, name):
+                raise OfframpError(f"--{name.replace('_', '-')} is for models that generate text")

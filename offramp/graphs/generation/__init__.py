@@ -1,0 +1,1 @@
+"""Graphs for text generation: the spec of a generator, and its stages."""

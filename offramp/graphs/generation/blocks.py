@@ -1,0 +1,98 @@
+"""The parts that encoder and decoder share, on packed tokens [tokens, width]."""
+
+from collections.abc import Callable
+
+from offramp.graphs.builder import CONTRIB, Graph
+from offramp.graphs.generation.spec import Dense, FeedForward, Norm, Stack
+from offramp.graphs.ops import ACTIVATIONS, int8_product
+
+INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level
+
+
+def dense(g: Graph, x: str, spec: Dense, lowest: float | None = None) -> str:
+    """`lowest` is a bound below `x`, if it is near zero."""
+    bias = None if spec.bias is None else g.weight(spec.bias)
+    if spec.scale is None or spec.weight.dtype == "int8":
+        if spec.scale is None:
+            product = g.op("MatMul", x, g.weight(spec.weight))
+        else:
+            product = int8_product(g, x, spec.weight, spec.scale, lowest)
+        return product if bias is None else g.op("Add", product, bias)
+    return g.op(
+        "MatMulNBits",
+        x,
+        g.weight(spec.weight),
+        g.weight(spec.scale),
+        *(() if bias is None else ("", "", bias)),
+        domain=CONTRIB,
+        K=spec.inputs,
+        N=spec.outputs,
+        bits=8,
+        block_size=spec.weight.shape[2],
+        accuracy_level=INT8_ACTIVATIONS,
+    )
+
+
+def norm(g: Graph, x: str, spec: Norm | None) -> str:
+    if spec is None:
+        return x
+    if spec.bias is None:
+        return g.op("RMSNormalization", x, g.weight(spec.weight), epsilon=spec.epsilon)
+    weights = g.weight(spec.weight), g.weight(spec.bias)
+    return g.op("LayerNormalization", x, *weights, epsilon=spec.epsilon)
+
+
+def embed(g: Graph, stack: Stack, positions: Callable[[Graph], str]) -> str:
+    x = g.op("Gather", g.weight(stack.words), g.input("input_ids", "int64", ["tokens"]))
+    if stack.word_scale != 1:
+        x = g.op("Mul", x, g.constant(stack.word_scale, "float32"))
+    if stack.positions is not None:
+        x = g.op("Add", x, g.op("Gather", g.weight(stack.positions), positions(g)))
+    return norm(g, x, stack.first_norm)
+
+
+def before(g: Graph, x: str, stack: Stack, spec: Norm) -> str:
+    """What a sublayer reads."""
+    return norm(g, x, spec) if stack.norm_first else x
+
+
+def after(g: Graph, x: str, change: str, stack: Stack, spec: Norm) -> str:
+    """The state once a sublayer has added its `change`."""
+    x = g.op("Add", x, change)
+    return x if stack.norm_first else norm(g, x, spec)
+
+
+def feed_forward(g: Graph, x: str, stack: Stack, spec: FeedForward) -> str:
+    inner = dense(g, before(g, x, stack, spec.norm), spec.up)
+    if spec.gated:
+        gate, linear = g.ops("Split", inner, outputs=2, axis=1, num_outputs=2)
+        inner = g.op("Mul", _activated(g, gate, spec.activation), linear)
+    else:
+        inner = _activated(g, inner, spec.activation)
+    lowest = None if spec.gated else ACTIVATIONS[spec.activation].lowest
+    return after(g, x, dense(g, inner, spec.down, lowest), stack, spec.norm)
+
+
+def attention(g: Graph, stack: Stack, *inputs: str, **options: float) -> list[str]:
+    """GroupQueryAttention: it takes each row's own length, and so skips padding and idle rows."""
+    heads = {"num_heads": stack.num_heads, "kv_num_heads": stack.kv_heads}
+    outputs = int(options.pop("outputs", 1))
+    return g.ops(
+        "GroupQueryAttention", *inputs, domain=CONTRIB, outputs=outputs, **heads, **options
+    )
+
+
+def distance_bias(g: Graph, stack: Stack, offsets: str) -> str:
+    """[heads, ...] for key minus query positions [...]."""
+    assert stack.distances is not None
+    reach = stack.distances.shape[1] // 2
+    shifted = g.op("Add", offsets, g.constant(reach))
+    columns = g.op("Clip", shifted, g.constant(0), g.constant(2 * reach))
+    return g.op("Gather", g.weight(stack.distances), columns, axis=1)
+
+
+def _activated(g: Graph, x: str, name: str) -> str:
+    if name == "gelu":
+        return g.op("Gelu", x)
+    activation = ACTIVATIONS[name]
+    return g.op(activation.op, x, domain=CONTRIB if activation.fuses_bias else "")

@@ -1,0 +1,61 @@
+"""A generator's weights in 8 bits. Embeddings and norms stay shared, in fp32.
+
+So does the output embedding: on t5-small, rounding it changes the text five times as much as
+rounding every layer does. The screen is what makes it cheap.
+"""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from offramp.graphs.generation.spec import Dense, Screen
+from offramp.graphs.quantize import by_column
+from offramp.graphs.weights import WeightStore, read_weight
+from offramp.runtime.engine import Array
+from offramp.runtime.schema import Document
+
+D = TypeVar("D", bound=Document)
+
+# The kernel also rounds each token's activations in blocks of this size. With AVX-512, its
+# results for 128 or more change with the number of rows, and those for 64 do not (ONNX Runtime
+# 1.32). Calibration checks this on the machine at hand.
+BLOCK = 64
+ZERO_POINT = 128  # MatMulNBits' default for 8 bits
+
+
+def quantize(part: D, precision: str, folder: Path, store: WeightStore) -> D:
+    """`part`, with every linear map inside it in one of `ROUNDINGS`."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Screen):
+            return value
+        if isinstance(value, Dense):
+            dense = ROUNDINGS[precision](read_weight(folder, value.weight).T, store)
+            return dense.model_copy(update={"bias": value.bias})
+        if isinstance(value, Document):
+            return value.model_copy(update={name: visit(field) for name, field in value})
+        return tuple(map(visit, value)) if isinstance(value, tuple) else value
+
+    quantized: D = visit(part)
+    return quantized
+
+
+def in_blocks(matrix: Array, store: WeightStore) -> Dense:
+    """`matrix` is [outputs, inputs]."""
+    outputs, inputs = matrix.shape
+    blocks = np.pad(matrix, ((0, 0), (0, -inputs % BLOCK))).reshape(outputs, -1, BLOCK)
+    scale = np.maximum(np.abs(blocks).max(-1), 1e-12) / (ZERO_POINT - 1)
+    levels = (np.rint(blocks / scale[..., None]) + ZERO_POINT).astype(np.uint8)
+    return Dense(inputs=inputs, outputs=outputs, weight=store.add(levels), scale=store.add(scale))
+
+
+def _by_rows(matrix: Array, store: WeightStore) -> Dense:
+    """As in an encoder: one scale a token. Coarser than blocks, and faster for many tokens."""
+    outputs, inputs = matrix.shape
+    levels, scale = map(store.add, by_column(matrix.T))
+    return Dense(inputs=inputs, outputs=outputs, weight=levels, scale=scale)
+
+
+# Finest first. `--precision int8` allows both.
+ROUNDINGS = {"int8": in_blocks, "int8-rows": _by_rows}

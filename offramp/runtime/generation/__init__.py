@@ -1,0 +1,1 @@
+"""Greedy text generation with an exit for each token."""

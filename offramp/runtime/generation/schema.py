@@ -1,0 +1,103 @@
+"""The JSON documents of a generator's bundle that the runtime reads."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from offramp.runtime.certificate import Certificate
+from offramp.runtime.schema import Document, FileName, Stage, Tokenization
+
+MEASURES = ("softmax", "saturation", "classifier")
+
+
+class Rules(Document):
+    """The checkpoint's generation config, under transformers' names."""
+
+    eos_token_id: tuple[int, ...] = ()
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: int | None = None
+    min_length: int = 0  # counts the prompt, or an encoder-decoder's start token
+    min_new_tokens: int = 0
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+
+    @property
+    def penalizes(self) -> bool:
+        return self.repetition_penalty != 1
+
+    @property
+    def bans(self) -> bool:
+        """Whether any rule can forbid a token."""
+        return bool(self.model_dump(exclude_defaults=True).keys() - _NO_BANS)
+
+
+_NO_BANS = {"eos_token_id", "repetition_penalty"}
+
+
+class Prompt(Document):
+    """The model reads `opening`, `prefix`, the caller's text and `closing`."""
+
+    prefix: str = ""
+    chat: bool = False  # `opening` and `closing` are the chat template around one user message
+    opening: str = ""
+    closing: str = ""
+    strip: bool = False  # the template trims white space from the message
+
+
+class GeneratorInfo(Document):
+    """What was exported. Fixed at export."""
+
+    source: str
+    family: str
+    task: Literal["generation"] = "generation"
+    pairs: bool  # a question and its context
+    num_layers: int  # of the decoder
+    kv_heads: int
+    head_size: int
+    vocabulary_size: int
+    positions: int | None  # the most that the decoder can hold; None for no limit
+    start_token: int | None  # None for a decoder-only model
+    max_new_tokens: int
+    tokenization: Tokenization
+    prompt: Prompt
+    rules: Rules
+    ignored: tuple[str, ...]  # settings of the generation config that the reference does not use
+    finetuned: bool
+    heads: FileName
+    parity_error: float  # largest relative difference from transformers' states seen at export
+
+
+class DecodingPolicy(Document):
+    precision: str  # of the decoder
+    encoder_precision: str | None
+    screen: bool
+    measure: Literal["softmax", "saturation", "classifier"] | None = None  # None: no live exit
+    decay: float | None = None  # the temperature of the decaying threshold
+    encoder: FileName | None
+    cross: FileName | None
+    stages: tuple[Stage, ...] = Field(min_length=1)
+    vocabulary: FileName | None  # None where the only stage holds it
+
+    @property
+    def graphs(self) -> list[str]:
+        names = [self.encoder, self.cross, *(s.graph for s in self.stages), self.vocabulary]
+        return [name for name in names if name is not None]
+
+
+class Gains(Document):
+    """How many times faster a token gets with each step, given those before it."""
+
+    precision: float
+    screen: float
+    exits: float
+
+
+class GenerationCertificate(Certificate):
+    """Its `speed` is in milliseconds a generated token, and its `mean_depth` a token's."""
+
+    consistency: Literal["textual", "risk"]
+    gains: Gains

@@ -1,0 +1,105 @@
+"""A generator at work: from checked inputs to texts."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from offramp.runtime.bundle import GeneratorBundle
+from offramp.runtime.engine import Backend
+from offramp.runtime.errors import OfframpError, OfframpWarning
+from offramp.runtime.generation.loop import Decoder
+from offramp.runtime.generation.prompts import Prompter
+from offramp.runtime.generation.schema import DecodingPolicy
+from offramp.runtime.tokenizer import Text, Tokens
+
+PROBED_TOKENS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    text: str
+    exit_layers: tuple[int, ...]  # one for each token, the stop token included
+    token_ids: tuple[int, ...]
+    truncated: bool  # the input was cut
+    unfinished: bool  # `max_new_tokens` came before a stop token
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as `offramp run` prints them: the two flags appear only when true."""
+        flags = {name: True for name in ("truncated", "unfinished") if getattr(self, name)}
+        return {"text": self.text, "exit_layers": list(self.exit_layers)} | flags
+
+
+class Writer:
+    def __init__(self, prompter: Prompter, decoder: Decoder) -> None:
+        self.info, self.prompter, self.decoder = decoder.info, prompter, decoder
+
+    @classmethod
+    def open(
+        cls, bundle: GeneratorBundle, policy: DecodingPolicy, backend: Backend, threads: int
+    ) -> Self:
+        folder = bundle.folder
+        decoder = Decoder(bundle.info, policy, lambda name: backend.open(folder / name, threads))
+        return cls(prompter_of(bundle), decoder)
+
+    def generate(self, texts: Sequence[Text], batch_size: int, most: int) -> list[Generation]:
+        rows = [self._encode(text, most, f"input {i}") for i, text in enumerate(texts)]
+        found = self.decoder.run(rows, batch_size, most)
+        for index, decoded in enumerate(found):
+            if decoded.failed:
+                raise OfframpError(f"the model's output for input {index} is not finite")
+        return [
+            Generation(
+                text=self.prompter.decode(decoded.tokens),
+                exit_layers=tuple(decoded.depths),
+                token_ids=tuple(decoded.tokens),
+                truncated=row.truncated,
+                unfinished=decoded.tokens[-1] not in self.info.rules.eos_token_id,
+            )
+            for row, decoded in zip(rows, found, strict=True)
+        ]
+
+    def stream(self, text: Text, most: int) -> Iterator[str]:
+        """Not a generator itself, so that a bad input is refused at the call."""
+        row = self._encode(text, most, "the input")
+        if row.truncated:  # there is no result to carry the flag
+            limit = self.info.tokenization.max_length
+            warnings.warn(f"the input was cut to {limit} tokens", OfframpWarning, stacklevel=3)
+
+        def tokens() -> Iterator[int]:
+            for step in self.decoder.steps([row], most):
+                if not math.isfinite(step.choices[0].score):
+                    raise OfframpError("the model's output for the input is not finite")
+                yield step.choices[0].token
+
+        return filter(None, self.prompter.pieces(tokens()))
+
+    def probe(self, rows: Sequence[Text]) -> list[list[float]]:
+        """The first tokens' scores and confidences, with no exit taken."""
+        names = ["score", self.decoder.policy.measure]
+        most = min(PROBED_TOKENS, self.info.max_new_tokens)
+        found = []
+        for row in rows:
+            numbers = []
+            for step in self.decoder.without_exits().steps([self.prompter.encode(row)], most):
+                numbers += [step.choices[0].score]
+                numbers += [float(o[n][0]) for o in step.outputs[:-1] for n in names if n in o]
+                numbers += [float(o["features"].mean()) for o in step.outputs[:-1]]
+            found.append(numbers)
+        return found
+
+    def _encode(self, text: Text, most: int, where: str) -> Tokens:
+        row, limit = self.prompter.encode(text, where), self.info.positions
+        given = len(row.ids) if self.info.start_token is None else 1
+        if limit is not None and given + most > limit:
+            raise OfframpError(
+                f"{where}: the model holds {limit} tokens, which leaves room for "
+                f"{limit - given} new ones; max_new_tokens is {most}"
+            )
+        return row
+
+
+def prompter_of(bundle: GeneratorBundle) -> Prompter:
+    settings = bundle.info.tokenization
+    return Prompter(bundle.path(settings.file), settings, bundle.info.prompt)

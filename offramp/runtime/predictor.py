@@ -1,0 +1,48 @@
+"""An encoder at work: from checked inputs to results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from offramp.runtime.batches import pack
+from offramp.runtime.bundle import Bundle
+from offramp.runtime.engine import Backend
+from offramp.runtime.errors import OfframpError, look_up
+from offramp.runtime.loop import Chain
+from offramp.runtime.schema import Policy
+from offramp.runtime.tasks import TASKS, scores_of
+from offramp.runtime.tokenizer import Text, Tokenizer
+
+
+class Predictor:
+    def __init__(self, bundle: Bundle, policy: Policy, backend: Backend, threads: int) -> None:
+        self.info = bundle.info
+        self._result = look_up(TASKS, self.info.task, "task")
+        self.tokenizer = tokenizer_of(bundle)
+        self.chain = Chain(bundle.folder, policy, backend, threads)
+
+    def predict(self, texts: Sequence[Text], batch_size: int) -> list[Any]:
+        rows = [self.tokenizer.encode(row) for row in texts]
+        if not rows:
+            return []
+        logits, depths = self.chain.run(rows, batch_size)
+        if not (finite := np.isfinite(logits)).all():
+            raise OfframpError(
+                f"the model's output for input {finite.all(1).argmin()} is not finite"
+            )
+        scores = scores_of(logits, self.info.activation).tolist()
+        return [
+            self._result(found, self.info.labels, exit_layer=depth, truncated=row.truncated)
+            for row, found, depth in zip(rows, scores, depths.tolist(), strict=True)
+        ]
+
+    def probe(self, rows: Sequence[Text]) -> list[list[float]]:
+        stages = self.chain.trace(pack([self.tokenizer.encode(row) for row in rows]))
+        columns = [s[name] for s in stages for name in ("logits", "confidence") if name in s]
+        return list(np.column_stack(columns).tolist())
+
+
+def tokenizer_of(bundle: Bundle) -> Tokenizer:
+    settings = bundle.info.tokenization
+    return Tokenizer(bundle.path(settings.file), settings)
