@@ -3,9 +3,7 @@
 import json
 import random
 import shutil
-import subprocess
 import sys
-import time
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
@@ -13,23 +11,19 @@ from typing import Any
 
 import click
 import numpy as np
+from harness import HERE, Results, Worker, ask, race, run, start
 
 from offramp.calibrate.pvalues import binomial_interval
 from offramp.data.rows import read_rows
 from offramp.runtime.hardware import cpu_name
 
-HERE = Path(__file__).parent
 TURN = 128  # rows that a system answers before the next takes over
-SETTLE_SECONDS = 0.15  # for the last system's threads to stop spinning
 OPTIMUM_GRAPHS = {
     "Optimum fp32, O2": "model_optimized.onnx",
     "Optimum fp32, plain": "model.onnx",
     "Optimum int8, O2": "model_optimized_int8.onnx",
     "Optimum int8, plain": "model_int8.onnx",
 }
-
-Results = list[dict[str, Any]]
-Worker = subprocess.Popen[str]
 
 
 @click.command(help=__doc__)
@@ -78,7 +72,7 @@ def main(
     with ExitStack() as stack:
         workers = {name: stack.enter_context(start(threads, *how)) for name, how in systems.items()}
         for batch_size in batch_sizes:
-            print_table(batch_size, *race(workers, rows, batch_size, rounds), margin)
+            print_table(batch_size, *race(workers, rows, batch_size, rounds, TURN), margin)
         print()
         for name in bundles:
             unstable = count_unstable(workers[name], rows)
@@ -117,23 +111,6 @@ def build_optimum(model: str, environment: Path, folder: Path) -> Path:
     return python
 
 
-def race(
-    workers: dict[str, Worker], rows: list[Any], batch_size: int, rounds: int
-) -> tuple[dict[str, float], dict[str, Results]]:
-    """Milliseconds a row, with each turn at its median over the rounds, and the answers."""
-    turns = [rows[i : i + TURN] for i in range(0, len(rows), TURN)]
-    seconds = {name: np.zeros((rounds, len(turns))) for name in workers}
-    results: dict[str, Results] = {name: [] for name in workers}
-    rng = random.Random(0)
-    for round_, turn in np.ndindex(rounds, len(turns)):
-        for name in rng.sample(list(workers), len(workers)):
-            time.sleep(SETTLE_SECONDS)
-            seconds[name][round_, turn], found = ask(workers[name], turns[turn], batch_size)
-            if round_ == 0:
-                results[name] += found
-    return {n: np.median(s, axis=0).sum() * 1000 / len(rows) for n, s in seconds.items()}, results
-
-
 def print_table(
     batch_size: int, ms: dict[str, float], results: dict[str, Results], margin: float | None
 ) -> None:
@@ -169,22 +146,6 @@ def count_unstable(worker: Worker, rows: list[Any]) -> int:
     shuffled = random.Random(0).sample(plain, len(plain))
     others = outcomes(plain, 7) | outcomes(plain, 32) | outcomes(shuffled, 32)
     return len({outcome[0] for outcome in others - outcomes(plain, 1)})
-
-
-def start(threads: int, python: Any, kind: str, *arguments: Any) -> Worker:
-    command = map(str, [python, HERE / "worker.py", kind, threads, *arguments])
-    return subprocess.Popen(list(command), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
-def ask(worker: Worker, rows: list[Any], batch_size: int) -> tuple[float, Results]:
-    print(json.dumps({"rows": rows, "batch_size": batch_size}), file=worker.stdin, flush=True)
-    assert worker.stdout is not None
-    answer = json.loads(worker.stdout.readline())
-    return answer["seconds"], answer["results"]
-
-
-def run(*command: Any) -> None:
-    subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """One system under test, in a process of its own: worker.py KIND THREADS ARGUMENT...
 
 Reads {"rows", "batch_size"} a line, and answers with the seconds it took and each row's output.
-The clock covers everything from text to label or score.
+The clock covers everything from text to label, score or text.
 """
 
 import json
@@ -68,6 +68,58 @@ def optimum_system(threads: int, folder: str, graph: str) -> Predict:
     return _sorted_batches(logits, model.config)
 
 
+def offramp_generator(threads: int, bundle: str, mode: str = "") -> Predict:
+    import offramp
+
+    model = offramp.load(bundle, threads=threads, full=mode == "full")
+    return lambda rows, batch_size: [r.to_dict() for r in model.generate(rows, batch_size)]
+
+
+def transformers_generator(threads: int, source: str, prefix: str, most: str) -> Predict:
+    import torch
+    import transformers
+
+    torch.set_num_threads(threads)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source).float().eval()
+
+    def texts(rows: list[Any]) -> list[dict[str, Any]]:
+        prompts = [prefix + row for row in rows]
+        inputs = tokenizer(prompts, padding=True, truncation=True, return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=int(most), num_beams=1, do_sample=False)
+        counts = (ids[:, 1:] != tokenizer.pad_token_id).sum(1).tolist()
+        found = tokenizer.batch_decode(ids, skip_special_tokens=True)
+        return [{"text": x, "tokens": n} for x, n in zip(found, counts, strict=True)]
+
+    return _by_length(texts)
+
+
+def ctranslate2_generator(
+    threads: int, source: str, prefix: str, most: str, folder: str, precision: str
+) -> Predict:
+    """It sorts a call's rows by length itself, and drops finished rows from a batch."""
+    import ctranslate2
+    import transformers
+
+    wrapper = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer = wrapper.backend_tokenizer
+    tokenizer.enable_truncation(wrapper.model_max_length)
+    model = ctranslate2.Translator(folder, compute_type=precision, intra_threads=threads)
+
+    def predict(rows: list[Any], batch_size: int) -> list[dict[str, Any]]:
+        results = model.translate_batch(
+            [tokenizer.encode(prefix + row).tokens for row in rows],
+            max_batch_size=batch_size,
+            beam_size=1,
+            max_decoding_length=int(most),
+            return_end_token=True,
+        )
+        outputs = (list(map(tokenizer.token_to_id, r.hypotheses[0])) for r in results)
+        return [{"text": tokenizer.decode(ids), "tokens": len(ids)} for ids in outputs]
+
+    return predict
+
+
 def _sorted_batches(logits_of: Callable[[list[Any]], Any], config: Any) -> Predict:
     def result(logits: Any) -> dict[str, Any]:
         if len(logits) > 1:
@@ -75,14 +127,16 @@ def _sorted_batches(logits_of: Callable[[list[Any]], Any], config: Any) -> Predi
         raw = config.problem_type == "regression"
         return {"score": float(logits[0] if raw else 1 / (1 + np.exp(-logits[0])))}
 
+    return _by_length(lambda rows: list(map(result, logits_of(rows))))
+
+
+def _by_length(answer: Callable[[list[Any]], list[dict[str, Any]]]) -> Predict:
     def predict(rows: list[Any], batch_size: int) -> list[dict[str, Any]]:
         order = sorted(range(len(rows)), key=lambda i: len("".join(rows[i])))
         results = {}
         for start in range(0, len(rows), batch_size):
             chosen = order[start : start + batch_size]
-            results.update(
-                zip(chosen, map(result, logits_of([rows[i] for i in chosen])), strict=True)
-            )
+            results.update(zip(chosen, answer([rows[i] for i in chosen]), strict=True))
         return [results[i] for i in range(len(rows))]
 
     return predict
@@ -92,6 +146,9 @@ SYSTEMS: dict[str, Callable[..., Predict]] = {
     "offramp": offramp_system,
     "transformers": transformers_system,
     "optimum": optimum_system,
+    "offramp-generator": offramp_generator,
+    "transformers-generator": transformers_generator,
+    "ctranslate2": ctranslate2_generator,
 }
 
 

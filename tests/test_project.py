@@ -32,7 +32,7 @@ def imports(path):
 
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_import_rules(part):
-    names = [name for path in (ROOT / "offramp" / part).glob("*.py") for name in imports(path)]
+    names = [name for path in (ROOT / "offramp" / part).rglob("*.py") for name in imports(path)]
     ruled = [name for name in names if name.startswith(("offramp.", "torch", "transformers"))]
     found = {name.removeprefix("offramp.").split(".")[0] for name in ruled}
     assert part in found
@@ -49,7 +49,7 @@ try:
 except SystemExit:
     pass
 """
-NOT_IN_BASE = "torch,transformers,onnx,scipy,pyarrow"
+NOT_IN_BASE = "torch,transformers,onnx,scipy,pyarrow,rapidfuzz,regex,sacrebleu"
 
 
 def test_the_base_install_serves_and_inspects(classifier, python):

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 from typing import NoReturn
 
 import click
@@ -25,6 +26,7 @@ EXTRAS = {
 def main() -> None:
     """Run a command. Whatever the user can put right ends in one line and no traceback."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         cli.main(prog_name="offramp", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

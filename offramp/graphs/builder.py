@@ -50,6 +50,11 @@ class Graph:
             self._graph.node.append(node)
         return names
 
+    def producer(self, value: str) -> onnx.NodeProto | None:
+        """The node whose first output is `value`, if no node has been added since."""
+        nodes = self._graph.node
+        return nodes[-1] if nodes and nodes[-1].output[0] == value else None
+
     def constant(self, value: float | Sequence[int], dtype: str = "int64") -> str:
         key = (repr(value), dtype)
         if key not in self._values:

@@ -8,7 +8,7 @@ import transformers
 import offramp
 from offramp.data.rows import Row
 from offramp.export.backbone import write_backbone
-from offramp.export.checkpoint import load_checkpoint
+from offramp.export.checkpoint import load_checkpoint, load_config
 from offramp.export.parity import check_parity
 from offramp.runtime.tokenizer import Text, Tokenizer
 from tests import tiny
@@ -24,7 +24,7 @@ AWKWARD = ["", "  Two  spaces ", "Naïve CAFÉ, 東京 🙂\n", "a <pad> b [SEP]
     "source", [SST2, "cross-encoder/ms-marco-MiniLM-L6-v2", "cross-encoder/stsb-roberta-base"]
 )
 def test_graphs_and_tokens_match(tmp_path, source):
-    checkpoint = load_checkpoint(source, None, None, pairs=True)
+    checkpoint = load_checkpoint(source, load_config(source), None, None, pairs=True)
     (tmp_path / "tokenizer.json").write_text(
         checkpoint.tokenizer.backend_tokenizer.to_str(), "utf-8"
     )
@@ -41,7 +41,7 @@ def test_sentencepiece_tokenizers_match(tmp_path, name):
     theirs.save_pretrained(tmp_path)
     family = "albert" if "albert" in name else "xlm-roberta"
     tiny.model(family, vocab_size=len(theirs)).save_pretrained(tmp_path)
-    checkpoint = load_checkpoint(str(tmp_path), None, None, pairs=True)
+    checkpoint = load_checkpoint(str(tmp_path), load_config(str(tmp_path)), None, None, pairs=True)
     (tmp_path / "ours.json").write_text(checkpoint.tokenizer.backend_tokenizer.to_str(), "utf-8")
     ours = Tokenizer(tmp_path / "ours.json", checkpoint.tokenization)
     for text in AWKWARD + REVIEWS[:20]:

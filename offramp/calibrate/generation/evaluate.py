@@ -84,7 +84,7 @@ def evaluate_texts(
     wanted = [references[i] for i in known]
     if certificate.consistency == "risk":
         losses = Judge(distance, original_known, wanted).losses(served_known)
-    scores = [_quality(side, wanted) for side in (served_known, original_known)]
+    scores = [quality(side, wanted) for side in (served_known, original_known)]
 
     spec = bundle.read(bundle.manifest.specs["fp32"], GeneratorSpec)
     heads = bundle.read(info.heads, Exits).by_precision["fp32"]
@@ -119,7 +119,7 @@ def evaluate_texts(
     )
 
 
-def _quality(texts: Sequence[str | None], references: Sequence[Sequence[str]]) -> dict[str, float]:
+def quality(texts: Sequence[str | None], references: Sequence[Sequence[str]]) -> dict[str, float]:
     if not texts:
         return {}
     pairs = [(text or "", wanted) for text, wanted in zip(texts, references, strict=True)]

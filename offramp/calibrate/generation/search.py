@@ -8,6 +8,7 @@ from offramp.calibrate.generation import replay
 from offramp.calibrate.generation.losses import Judge
 from offramp.calibrate.generation.timing import Stopwatch
 from offramp.calibrate.generation.workbench import REFERENCE, Candidate, Workbench
+from offramp.progress import say
 from offramp.runtime.engine import Array
 from offramp.runtime.generation.schema import MEASURES
 from offramp.runtime.tokenizer import Tokens
@@ -117,12 +118,14 @@ class Search:
         """Against one rival, so that two models at most are in memory."""
         ms = self._watch.times([rival, candidate], f"Timing: {candidate}")
         self._times[candidate] = self._times[rival] * ms[candidate] / ms[rival]
+        say(f"  {1 / self._times[candidate]:.2f}x the original's speed")
         return self._times[candidate]
 
     def _loss(self, candidate: Candidate) -> float:
         if candidate not in self._losses:
             decoded = self._bench.decode(candidate, self._rows, "Tuning")
             self._losses[candidate] = self._judge.losses(self._bench.texts(decoded))
+            say(f"  mean loss {self._losses[candidate].mean():.4f}")
         return float(self._losses[candidate].mean())
 
 

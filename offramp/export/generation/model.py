@@ -62,7 +62,7 @@ def write_generator(
     mapper = Mapper(WeightStore(folder, "weights.fp32"))
     spec = map_model(checkpoint.model, mapper)
     reference, by_layer = write_graphs(spec, checkpoint.rules, folder)
-    info = _info(source, checkpoint, spec, pairs)
+    info = describe(source, checkpoint, spec, pairs)
 
     def decoder(policy: DecodingPolicy) -> Decoder:
         return Decoder(info, policy, lambda name: BACKENDS["cpu"].open(folder / name, threads))
@@ -128,7 +128,9 @@ def _learn(
     return specs, {depth: adapter.stored(mapper) for depth, adapter in adapters.items()}
 
 
-def _info(source: str, checkpoint: Checkpoint, spec: GeneratorSpec, pairs: bool) -> GeneratorInfo:
+def describe(
+    source: str, checkpoint: Checkpoint, spec: GeneratorSpec, pairs: bool
+) -> GeneratorInfo:
     return GeneratorInfo(
         source=source_name(source),
         family=checkpoint.model.config.model_type,

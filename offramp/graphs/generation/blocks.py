@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from onnx import helper
+
 from offramp.graphs.builder import CONTRIB, Graph
 from offramp.graphs.generation.spec import Dense, FeedForward, Norm, Stack
 from offramp.graphs.ops import ACTIVATIONS, int8_product
@@ -53,7 +55,18 @@ def embed(g: Graph, stack: Stack, positions: Callable[[Graph], str]) -> str:
 
 def before(g: Graph, x: str, stack: Stack, spec: Norm) -> str:
     """What a sublayer reads."""
-    return norm(g, x, spec) if stack.norm_first else x
+    if not stack.norm_first:
+        return x
+    # One node for the residual sum and the norm saves 5% of a step of one token. It is slower for
+    # many tokens, so only a decoder that never reads a prompt gets it.
+    total = g.producer(x)
+    if stack.blocks[0].cross and spec.bias is None and total and total.op_type == "Add":
+        total.op_type, total.domain = "SkipSimplifiedLayerNormalization", CONTRIB
+        total.input.append(g.weight(spec.weight))
+        total.output[:] = [f"{x}_normed", "", "", x]
+        total.attribute.append(helper.make_attribute("epsilon", spec.epsilon))
+        return total.output[0]
+    return norm(g, x, spec)
 
 
 def after(g: Graph, x: str, change: str, stack: Stack, spec: Norm) -> str:

@@ -1,0 +1,50 @@
+"""Runs systems in processes of their own, and times them in turns."""
+
+import json
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+HERE = Path(__file__).parent
+SETTLE_SECONDS = 0.15  # for the last system's threads to stop spinning
+
+Results = list[dict[str, Any]]
+Worker = subprocess.Popen[str]
+
+
+def race(
+    workers: dict[str, Worker], rows: list[Any], batch_size: int, rounds: int, size: int
+) -> tuple[dict[str, float], dict[str, Results]]:
+    """Milliseconds a row, with each turn at its median over the rounds, and the answers."""
+    turns = [rows[i : i + size] for i in range(0, len(rows), size)]
+    seconds = {name: np.zeros((rounds, len(turns))) for name in workers}
+    results: dict[str, Results] = {name: [] for name in workers}
+    rng = random.Random(0)
+    for round_, turn in np.ndindex(rounds, len(turns)):
+        for name in rng.sample(list(workers), len(workers)):
+            time.sleep(SETTLE_SECONDS)
+            seconds[name][round_, turn], found = ask(workers[name], turns[turn], batch_size)
+            if round_ == 0:
+                results[name] += found
+    return {n: np.median(s, axis=0).sum() * 1000 / len(rows) for n, s in seconds.items()}, results
+
+
+def start(threads: int, python: Any, kind: str, *arguments: Any) -> Worker:
+    command = map(str, [python, HERE / "worker.py", kind, threads, *arguments])
+    return subprocess.Popen(list(command), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def ask(worker: Worker, rows: list[Any], batch_size: int) -> tuple[float, Results]:
+    print(json.dumps({"rows": rows, "batch_size": batch_size}), file=worker.stdin, flush=True)
+    assert worker.stdout is not None
+    answer = json.loads(worker.stdout.readline())
+    return answer["seconds"], answer["results"]
+
+
+def run(*command: Any) -> None:
+    subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)

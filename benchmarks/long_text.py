@@ -1,0 +1,40 @@
+"""Time for each token as a text grows, with stop tokens ignored. See docs/benchmarks.md."""
+
+from pathlib import Path
+from time import perf_counter
+
+import click
+import numpy as np
+
+from offramp.runtime.bundle import open_bundle
+from offramp.runtime.engine import BACKENDS
+from offramp.runtime.generation.loop import Decoder
+from offramp.runtime.generation.writer import prompter_of
+from offramp.runtime.tokenizer import Text
+
+TEXT = "The committee met on Tuesday, and agreed to publish its report before the end of the year."
+PLACES, AROUND = (20, 400), 10
+
+
+@click.command(help=__doc__)
+@click.argument("bundles", type=Path, nargs=-1, required=True)
+@click.option("--rounds", default=7)
+@click.option("--threads", default=2)
+def main(bundles: tuple[Path, ...], rounds: int, threads: int) -> None:
+    for path in bundles:
+        bundle = open_bundle(path)
+        rules = bundle.info.rules.model_copy(update={"eos_token_id": ()})
+        decoder = Decoder(
+            bundle.info.model_copy(update={"rules": rules}),
+            bundle.target("cpu")[0],
+            lambda name, folder=bundle.folder: BACKENDS["cpu"].open(folder / name, threads),
+        )
+        row, most = prompter_of(bundle).encode(Text(TEXT)), PLACES[-1] + AROUND
+        clocks = [[perf_counter() for _ in decoder.steps([row], most)] for _ in range(rounds)]
+        ms = np.diff(clocks) * 1000
+        early, late = (np.median(ms[:, at - AROUND : at + AROUND].mean(1)) for at in PLACES)
+        print(f"{path.name}: {early:.2f} ms at token 20, {late:.2f} at 400 ({late / early:.2f}x)")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+import json
+
+import numpy as np
+import pytest
+
+import offramp
+from offramp import OfframpError
+from offramp.calibrate.evaluate import evaluate
+from offramp.calibrate.generation import job, search, timing
+from offramp.calibrate.generation.search import Trial, ordered
+from offramp.calibrate.generation.workbench import REFERENCE, Candidate, Workbench
+from offramp.calibrate.job import calibrate
+from offramp.data.labels import references_of
+from offramp.data.rows import read_rows
+from offramp.runtime.bundle import open_bundle
+from tests import tiny
+
+FRESH = tiny.texts(400, seed=7)
+SAFE = Candidate(screen=True)
+RECKLESS = Candidate(exits=(1,), measure="classifier", threshold=-1.0)
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    return tiny.write_jsonl(tmp_path / "fresh.jsonl", FRESH)
+
+
+def again(bundle, data, **options):
+    return calibrate(bundle, data, None, {}, threads=1, **options)
+
+
+def test_the_promise_holds_on_new_rows_and_exits_are_taken(translator, fresh):
+    certificate = offramp.load(translator.bundle).certificate
+    assert (certificate.certified, certificate.test, certificate.loss) == (
+        True,
+        "betting",
+        "rouge-l",
+    )
+    assert certificate.p_value <= 0.05
+    assert certificate.settings["max_new_tokens"] == 12
+    assert "at most 0.2 away" in certificate.promise
+    assert certificate.gains.exits > 1.15
+    product = np.prod([gain for _, gain in certificate.gains])
+    assert product == pytest.approx(certificate.speed.reference_ms / certificate.speed.served_ms)
+
+    found = evaluate(translator.bundle, fresh, {})
+    assert 0.02 < found.distance < 0.2
+    assert found.interval[0] < found.loss < found.interval[1]
+    assert found.mean_depth == pytest.approx(certificate.mean_depth, abs=0.3)
+    assert found.flops_per_token.served < found.flops_per_token.original
+
+
+@pytest.mark.parametrize(
+    ("options", "served"),
+    [
+        ({"measure": "softmax", "decay": "2"}, {"measure": "softmax", "decay": 2}),
+        ({"measure": "classifier", "decay": "none"}, {"measure": "classifier", "decay": None}),
+        ({"measure": "saturation"}, {"measure": "saturation"}),
+        ({"precision": "fp32", "no_screen": True}, {"precision": "fp32", "screen": False}),
+    ],
+)
+def test_options_fix_their_part_of_the_policy(options, served, copy, fresh):
+    assert again(copy, fresh, tolerance=0.35, **options).exits
+    assert open_bundle(copy).target("cpu")[0].model_dump(include=set(served)) == served
+
+
+@pytest.mark.parametrize(
+    ("options", "test"),
+    [({"bound": "hoeffding"}, "hoeffding"), ({"distance": "exact"}, "binomial")],
+)
+def test_the_kind_of_loss_or_the_user_picks_the_test(options, test, copy, fresh):
+    assert again(copy, fresh, **options).test == test
+
+
+def test_testing_stops_at_the_first_failure(copy, fresh, monkeypatch):
+    later = Candidate("int8", screen=True)
+    monkeypatch.setattr(search.Search, "path", lambda _: [SAFE, RECKLESS, later])
+    certificate = again(copy, fresh)
+    assert (certificate.certified, certificate.precision, certificate.exits) == (True, "fp32", ())
+
+    monkeypatch.setattr(search.Search, "path", lambda _: [RECKLESS, SAFE])
+    certificate = again(copy, fresh)
+    assert "Nothing was certified" in certificate.promise
+    assert open_bundle(copy).target("cpu")[0] == open_bundle(copy).reference
+    assert offramp.load(copy).generate(FRESH[:5]) == offramp.load(copy, full=True).generate(
+        FRESH[:5]
+    )
+
+
+def test_the_path_runs_from_safe_to_fast():
+    trials = [
+        (0.0, 1.0),
+        (0.01, 0.6),
+        (0.02, 0.5),
+        (0.05, 0.495),
+        (0.07, 0.3),
+        (0.11, 0.1),
+        (0.06, 0.4),
+    ]
+    assert ordered([Trial(*trial, index) for index, trial in enumerate(trials)], 0.1) == [2, 6, 4]
+
+
+def test_exits_that_do_not_pay_are_turned_off_and_it_says_so(copy, fresh, monkeypatch):
+    monkeypatch.setattr(timing.Stopwatch, "costs", lambda *_: timing.Costs(4, 1, 3, 1))
+    certificate = again(copy, fresh)
+    assert (certificate.certified, certificate.exits, certificate.gains.exits) == (True, (), 1)
+    assert "exits are off, since none saves time" in certificate.notes[0]
+
+
+def test_a_row_that_changes_with_its_batch_counts_its_worse_loss(copy, fresh, monkeypatch):
+    decode = Workbench.decode
+
+    def unsteady(bench, candidate, rows, step, batch_size=32):
+        swapped = batch_size == 1 and candidate != REFERENCE
+        return decode(bench, RECKLESS if swapped else candidate, rows, step, batch_size)
+
+    monkeypatch.setattr(search.Search, "path", lambda _: [SAFE])
+    monkeypatch.setattr(Workbench, "decode", unsteady)
+    assert not again(copy, fresh).certified
+    lenient = again(copy, fresh, tolerance=0.95)
+    assert lenient.observed_loss > 0.2
+    assert any("change with its batch" in note for note in lenient.notes)
+    assert lenient.rows.calibration > job.RUN_ALONE
+
+
+def test_risk_consistency_with_several_references_and_groups(translator, copy, tmp_path):
+    originals = [r.text for r in offramp.load(translator.bundle, full=True).generate(FRESH)]
+    references = [[" ".join(text.split()[::2]) or "kan", "w1"] for text in originals]
+    groups = [index // 2 for index in range(len(FRESH))]
+    data = tiny.write_jsonl(tmp_path / "r.jsonl", FRESH, references=references, group=groups)
+    certificate = again(copy, data, consistency="risk", distance="f1", tolerance=0.1)
+    assert (certificate.certified, certificate.consistency) == (True, "risk")
+    assert "further from the references" in certificate.promise
+    assert certificate.rows.tested == certificate.rows.calibration / 2
+    found = evaluate(copy, data, {})
+    assert 0 < found.loss < found.distance
+    assert found.quality["f1"].served < found.quality["f1"].original
+    # The tolerance means nothing without them, so they stay.
+    assert (again(copy, data).loss, again(copy, data).consistency) == ("f1", "risk")
+
+
+def test_a_users_function_is_used_and_never_run_from_the_bundle(copy, fresh, tmp_path):
+    (tmp_path / "mine.py").write_text("def first(a, b):\n    return float(a[:3] != b[:3])\n")
+    name = f"{tmp_path}/mine.py:first"
+    certificate = again(copy, fresh, distance=name)
+    assert (certificate.certified, certificate.loss) == (True, "custom:first")
+    assert str(tmp_path) not in certificate.model_dump_json()
+    for command in (lambda: evaluate(copy, fresh, {}), lambda: again(copy, fresh)):
+        with pytest.raises(OfframpError, match="function first; pass it again"):
+            command()
+    served, original = (offramp.load(copy, full=full).generate(FRESH, 32) for full in (False, True))
+    expected = np.mean([a.text[:3] != b.text[:3] for a, b in zip(served, original, strict=True)])
+    assert evaluate(copy, fresh, {}, distance=name).distance == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps({"question": "Who?", "context": "She did.", "references": ["She", "Her, yes"]}),
+        'Title\n\nQuestion;Context;References\nWho?;She did.;"[""She"", ""Her, yes""]"',
+        "question,context,references\nWho?,She did.,\"['She', 'Her, yes']\"",
+    ],
+)
+def test_questions_and_references_as_users_save_them(content, tmp_path):
+    path = tmp_path / ("rows.jsonl" if content.startswith("{") else "rows.csv")
+    path.write_text(content + "\n")
+    (row,) = read_rows(path, {})
+    assert (row.input, references_of(row)) == (("Who?", "She did."), ("She", "Her, yes"))
+
+
+def test_one_reference_may_look_like_a_list(tmp_path):
+    path = tiny.write_jsonl(tmp_path / "r.jsonl", "abcd", references=["[sic] so", "[1]", 7, {}])
+    *rows, bad = read_rows(path, {})
+    assert [references_of(row) for row in rows] == [("[sic] so",), ("[1]",), ("7",)]
+    with pytest.raises(OfframpError, match="line 4: references"):
+        references_of(bad)
