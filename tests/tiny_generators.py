@@ -1,5 +1,7 @@
 """Tiny random generators of every family, and transformers' own greedy answers."""
 
+import string
+
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -8,6 +10,7 @@ from tests import tiny
 
 SPECIAL = ["<pad>", "</s>", "<s>", "<unk>", "<user>", "<bot>"]
 VOCABULARY = [*SPECIAL, *tiny.WORDS, *(f"w{i}" for i in range(98))]
+STOPS = [1, *range(40, 47)]
 LAYERS = 4
 POSITIONS = 160
 CHAT = "{% for m in messages %}<user> {{ m.content | trim }} </s> {% endfor %}<bot>"
@@ -37,7 +40,7 @@ VARIANTS = {
         "llama",
         LLAMA | {"rope_parameters": YARN, "head_dim": 32, "attention_bias": True, "mlp_bias": True},
     ),
-    "qwen2": ("qwen2", LLAMA | {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", LLAMA | {"tie_word_embeddings": True, "max_position_embeddings": 300}),
 }
 
 
@@ -67,6 +70,14 @@ def model(variant, damping=1.0, **options):
             parameter += 0.1 * torch.randn_like(parameter)
         elif family == "t5" and ".block." in name:  # or it would only repeat its input
             parameter *= 6 if name.endswith("q.weight") else 2
+        elif family == "bart":  # or every state would end up the same
+            parameter *= (
+                3
+                if "embed_positions" in name
+                else 0.3
+                if "out_proj" in name or "fc2" in name
+                else 1
+            )
         late = any(f"{stem}.{n}." in name for stem in ("block", "layers", "h") for n in (2, 3))
         if late and any(f".{x}.weight" in name for x in ("o", "wo", "o_proj", "down_proj")):
             parameter *= damping
@@ -79,9 +90,13 @@ def model(variant, damping=1.0, **options):
 
 def checkpoint(folder, variant, generation=None, chat=None, dtype=torch.float32, **options):
     built = model(variant, **options).to(dtype)
-    built.generation_config.update(**{"eos_token_id": [1, 40, 41, 42]} | (generation or {}))
+    built.generation_config.update(**{"eos_token_id": STOPS} | (generation or {}))
     built.save_pretrained(folder)
-    tokenizer(built.config.is_encoder_decoder, chat_template=chat).save_pretrained(folder)
+    words = tokenizer(built.config.is_encoder_decoder, chat_template=chat)
+    if variant == "qwen2":  # transformers reads any tokenizer of this family as byte-level BPE
+        letters = ["<|endoftext|>", "Ġ", *string.ascii_lowercase]
+        words = transformers.Qwen2Tokenizer({x: i for i, x in enumerate(letters)}, [])
+    words.save_pretrained(folder)
     return folder
 
 
@@ -101,6 +116,7 @@ def greedy(built, ids, most):
         max_new_tokens=most,
         num_beams=1,
         do_sample=False,
+        use_cache=not built.config.is_encoder_decoder,
         output_scores=True,
         return_dict_in_generate=True,
     )

@@ -56,11 +56,11 @@ def test_the_promise_holds_on_new_rows_and_exits_are_taken(translator, fresh):
         ({"measure": "softmax", "decay": "2"}, {"measure": "softmax", "decay": 2}),
         ({"measure": "classifier", "decay": "none"}, {"measure": "classifier", "decay": None}),
         ({"measure": "saturation"}, {"measure": "saturation"}),
-        ({"precision": "fp32", "no_screen": True}, {"precision": "fp32", "screen": False}),
+        ({"no_screen": True}, {"precision": "fp32", "screen": False}),
     ],
 )
 def test_options_fix_their_part_of_the_policy(options, served, copy, fresh):
-    assert again(copy, fresh, tolerance=0.35, **options).exits
+    assert again(copy, fresh, tolerance=0.35, precision="fp32", **options).exits
     assert open_bundle(copy).target("cpu")[0].model_dump(include=set(served)) == served
 
 

@@ -1,6 +1,5 @@
 """The graphs and the loop against transformers, on tiny random models."""
 
-
 import numpy as np
 import onnx
 import pytest
@@ -148,7 +147,7 @@ def test_8_bits_and_the_screen_stay_near_fp32(variant, precision, plain, bench_o
 def test_the_cache_is_written_in_place(plain, bench_of, monkeypatch):
     bench, made = bench_of(plain("llama").bundle), []
     monkeypatch.setattr(loop, "Cache", lambda *a: made.append(cache.Cache(*a)) or made[-1])
-    rows = encoded(bench, ["kan lon"] * 2 + TEXTS[1:2])
+    rows = encoded(bench)
     addresses, filled = set(), []
     for _ in bench.load(bench.bundle.reference).steps(rows, 8):
         keys = made[0].buffers["key_1"]

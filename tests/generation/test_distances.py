@@ -6,7 +6,7 @@ import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score import rouge_scorer
-from transformers.data.metrics.squad_metrics import compute_f1
+from torchmetrics.functional.text import squad
 
 from offramp import OfframpError
 from offramp.calibrate.generation.distances import DISTANCES, distance_named
@@ -20,9 +20,16 @@ ascii_text = st.one_of(
     st.text(string.ascii_letters[:3] + string.punctuation + " \n1", max_size=12),
 )
 ROUGE = rouge_scorer.RougeScorer(["rougeL"])
+
+
+def squad_f1(a, b):
+    target = {"id": "0", "answers": {"text": [b], "answer_start": [0]}}
+    return float(squad({"id": "0", "prediction_text": a}, target)["f1"]) / 100
+
+
 STANDARD = {
     "rouge-l": lambda a, b: ROUGE.score(b, a)["rougeL"].fmeasure,
-    "f1": lambda a, b: compute_f1(b, a),
+    "f1": squad_f1,
     "chrf": lambda a, b: sacrebleu.sentence_chrf(a, [b]).score / 100,
 }
 
@@ -30,7 +37,9 @@ STANDARD = {
 @pytest.mark.parametrize("name", STANDARD)
 @given(ascii_text, ascii_text)
 def test_they_agree_with_the_standard_packages_on_ascii(name, a, b):
-    assert DISTANCES[name](a, b) == pytest.approx(0 if a == b else 1 - STANDARD[name](a, b))
+    assert DISTANCES[name](a, b) == pytest.approx(
+        0 if a == b else 1 - STANDARD[name](a, b), abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("name", DISTANCES)

@@ -23,8 +23,9 @@ LADDER = (
 )
 LEAST_GAIN = 1.03  # a step that gains less only adds a chance to fail
 SAFE, ROOMY = 0.25, 0.6  # of the tolerance: where a path may start, and where exits may be added
-TRIES = 3  # decodings for each measure
-LOSS_PER_HARM = 0.4  # a first guess; each decoding corrects it
+TRIES = 4  # decodings for each measure
+LOSS_PER_HARM = 0.3  # a first guess; each decoding corrects it
+FIRST_AIM = 0.6  # of the room that is left
 
 
 class Trial(NamedTuple):
@@ -81,7 +82,7 @@ class Search:
         depths = tuple(bench.heads["fp32"])
         trace = replay.record(bench, base.candidate, depths, self._rows)
         costs = self._watch.costs(base.candidate, depths)
-        trials, slope = [], LOSS_PER_HARM
+        trials: list[Trial] = []
         for measure in [settings.measure] if settings.measure else MEASURES:
             options = replay.frontier(
                 trace,
@@ -92,17 +93,28 @@ class Search:
                 info.num_layers,
                 info.max_new_tokens,
             )
-            options = [option for option in options if option.time * LEAST_GAIN <= costs.whole]
-            for _ in range(TRIES):
-                room = self._aim() - base.loss
-                hopeful = [option for option in options if slope * option.harm <= room]
-                if not hopeful or hopeful[-1].candidate in self._losses:
-                    break
-                _, harm, candidate = hopeful[-1]
-                loss = self._loss(candidate)
-                slope = max((loss - base.loss) / max(harm, 1e-3), LOSS_PER_HARM / 4)
-                if loss <= self._tolerance:
-                    trials.append(Trial(loss, self._time(candidate, base.candidate), candidate))
+            paying = [option for option in options if option.time * LEAST_GAIN <= costs.whole]
+            trials += self._try(paying, base)
+        return trials
+
+    def _try(self, options: Sequence[replay.Option], base: Trial) -> list[Trial]:
+        """Close in on the fastest option that should pass, from the safe side where possible.
+
+        The safer ones on the way stay on the path, in case that one fails its test.
+        """
+        trials, harm = [], FIRST_AIM * (self._aim() - base.loss) / LOSS_PER_HARM
+        for _ in range(TRIES):
+            hopeful = [option for option in options if option.harm <= harm]
+            hopeful = hopeful or [option for option in options[:1] if option.harm <= 3 * harm]
+            if not hopeful or hopeful[-1].candidate in self._losses:
+                break
+            _, harm, candidate = hopeful[-1]
+            loss = self._loss(candidate)
+            if loss <= self._tolerance:
+                trials.append(Trial(loss, self._time(candidate, base.candidate), candidate))
+            ratio = max(self._aim() - base.loss, 0) / max(loss - base.loss, 1e-4)
+            # The loss grows more slowly than the harm, since a text can go wrong only once.
+            harm = max(harm, 0.01) * (min(ratio, 4) if ratio > 1 else ratio**2)
         return trials
 
     def _aim(self) -> float:

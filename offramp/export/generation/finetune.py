@@ -21,7 +21,7 @@ BATCH_TOKENS = 512  # output tokens
 RELATIVE_RATE = 4e-3  # of each weight's root mean square, as T5's differ a hundredfold
 ADAPTER_RATE = 3e-4
 MOST_EPOCHS = 4
-MOST_FLOPS = {"cpu": 3e13, "cuda": 3e16}
+MOST_FLOPS = {"cpu": 4e13, "cuda": 3e16}
 
 
 def finetune(

@@ -75,6 +75,8 @@ def _compare_text(
         ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=most,
+        # transformers 5.27 sizes a T5's cache by its encoder, which may have fewer layers.
+        use_cache=checkpoint.start_token is None,
         output_scores=True,
         return_dict_in_generate=True,
     )
