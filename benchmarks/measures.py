@@ -69,7 +69,9 @@ def compare(bench: Workbench, heldout: Path, count: int) -> None:
     static = replace(base, measure="classifier", threshold=ALWAYS)
     chosen["static"] = last_to_pass(replace(static, exits=(d,)) for d in reversed(depths))
 
-    ms = Stopwatch(bench, test, originals[1]).times([c for c in chosen.values() if c], "Timing")
+    ms = Stopwatch(bench, test, originals[1], 1000).times(
+        [c for c in chosen.values() if c], "Timing"
+    )
     references = [references_of(row) for row in rows[count:]]
     print(f"The original's BLEU: {quality(bench.texts(originals[1]), references)['bleu']:.1f}\n")
     print("| | threshold | layers | ms a token | distance | BLEU |\n|---|--:|--:|--:|--:|--:|")

@@ -114,14 +114,14 @@ def _find_header(path: Path, top: list[str], text_columns: Sequence[str]) -> tup
     usual = "\t" if ".tsv" in path.name.lower() else ","
     start = next(index for index, line in enumerate(top) if line.strip())
     first = top[start].strip()
-    lines = range(start, len(top))
-    for text_column, index, separator in product(text_columns, lines, usual + SEPARATORS):
-        *above, names = (_filled_cells(line, separator) for line in top[start : index + 1])
-        if text_column in map(normalized, names):
-            # Right below lines that are as full, the name is a value, as in kind=text.
-            if above and all(above) and len(above[0]) >= len(names) > 1:
-                break
-            return index, separator
+    for text_column in text_columns:
+        for index, separator in product(range(start, len(top)), usual + SEPARATORS):
+            *above, names = (_filled_cells(line, separator) for line in top[start : index + 1])
+            if text_column in map(normalized, names):
+                # Right below lines that are as full, the name is a value, as in kind=text.
+                if above and all(above) and len(above[0]) >= len(names) > 1:
+                    break
+                return index, separator
     raise OfframpError(
         f"{path} has no column {text_columns[0]!r}; its first line is {first[:80]!r}. "
         "Name the column with --column text=NAME"

@@ -35,8 +35,8 @@ def parse_columns(assignments: Sequence[str]) -> dict[str, str]:
     columns = {}
     for assignment in assignments:
         field, equals, column = assignment.partition("=")
-        field = QUESTION.get(field, field)
-        if not equals or field not in FIELDS or (field, column) == ("text", ""):
+        role = QUESTION.get(field, field)
+        if not equals or role not in FIELDS or (role, column) == ("text", ""):
             raise OfframpError(
                 f"--column takes FIELD=COLUMN with a field among "
                 f"{', '.join([*FIELDS, *QUESTION])}; got {assignment!r}"
@@ -47,7 +47,9 @@ def parse_columns(assignments: Sequence[str]) -> dict[str, str]:
 
 def read_rows(path: Path, columns: Mapping[str, str], pairs: bool | None = None) -> Iterator[Row]:
     """Stream a file's rows. With `pairs`, each must be of that kind."""
-    names = {field: columns.get(field, field) for field in FIELDS}
+    usual = {"text_pair": "context"} if "question" in columns else {}
+    columns = {QUESTION.get(field, field): column for field, column in columns.items()}
+    names = {field: field for field in FIELDS} | usual | columns
     names = {field: name for field, name in names.items() if name}
     unit = "row" if ".parquet" in path.name.lower() else "line"
     empty = True

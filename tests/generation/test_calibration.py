@@ -11,7 +11,7 @@ from offramp.calibrate.generation.search import Trial, ordered
 from offramp.calibrate.generation.workbench import REFERENCE, Candidate, Workbench
 from offramp.calibrate.job import calibrate
 from offramp.data.labels import references_of
-from offramp.data.rows import read_rows
+from offramp.data.rows import parse_columns, read_rows
 from offramp.runtime.bundle import open_bundle
 from tests import tiny
 
@@ -166,6 +166,12 @@ def test_questions_and_references_as_users_save_them(content, tmp_path):
     path.write_text(content + "\n")
     (row,) = read_rows(path, {})
     assert (row.input, references_of(row)) == (("Who?", "She did."), ("She", "Her, yes"))
+
+
+def test_a_question_from_another_column_keeps_its_context(tmp_path):
+    (tmp_path / "rows.csv").write_text("Q,context\nWho?,She did.\n")
+    (row,) = read_rows(tmp_path / "rows.csv", parse_columns(["question=Q"]))
+    assert row.input == ("Who?", "She did.")
 
 
 def test_one_reference_may_look_like_a_list(tmp_path):

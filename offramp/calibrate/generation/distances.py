@@ -7,6 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from numbers import Real
 
 import regex
@@ -85,6 +86,7 @@ DISTANCES = {
 }
 
 
+@cache  # a user's file may load a large model
 def distance_named(name: str) -> Distance:
     """One of ours, or the user's `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
     if name.lower() in DISTANCES:

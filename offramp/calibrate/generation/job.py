@@ -79,7 +79,7 @@ def certify_generator(bench: Workbench, splits: Splits) -> GenerationCertificate
     policy, ledger = bench.policy(chosen), bundle.read(bundle.manifest.ledger, Ledger)
     policy_file = store.put(bundle.folder, f"policy.{settings.backend}.*.json", policy)
     counts = row_counts(ledger, splits, len(sample), original.tokens)
-    speed, gains = _speed(bench, watch, chosen)
+    speed, gains = measure_speed(bench, watch, chosen)
     certificate = GenerationCertificate(
         promise=promise(settings, distance, splits) if certified else no_promise(reason),
         certified=certified,
@@ -134,7 +134,7 @@ def _same(a: Decoded, b: Decoded) -> bool:
     return same_path and np.allclose(a.scores, b.scores, rtol=1e-5, atol=1e-5, equal_nan=True)
 
 
-def _speed(bench: Workbench, watch: Stopwatch, served: Candidate) -> tuple[Speed, Gains]:
+def measure_speed(bench: Workbench, watch: Stopwatch, served: Candidate) -> tuple[Speed, Gains]:
     steps = [REFERENCE, served.precision_only, served.without_exits, served]
     times = watch.times(list(dict.fromkeys(steps)), "Timing the result")
     reference, precision, screen, exits = (times[step] for step in steps)

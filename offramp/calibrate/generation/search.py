@@ -24,7 +24,7 @@ LADDER = (
 LEAST_GAIN = 1.03  # a step that gains less only adds a chance to fail
 SAFE, ROOMY = 0.25, 0.6  # of the tolerance: where a path may start, and where exits may be added
 TRIES = 4  # decodings for each measure
-LOSS_PER_HARM = 0.3  # a first guess; each decoding corrects it
+LOSS_PER_HARM = {"textual": 0.2, "risk": 0.05}  # a first guess; each decoding corrects it
 FIRST_AIM = 0.6  # of the room that is left
 
 
@@ -102,10 +102,11 @@ class Search:
 
         The safer ones on the way stay on the path, in case that one fails its test.
         """
-        trials, harm = [], FIRST_AIM * (self._aim() - base.loss) / LOSS_PER_HARM
+        slope = LOSS_PER_HARM[self._bench.settings.consistency or "textual"]
+        trials, harm = [], FIRST_AIM * (self._aim() - base.loss) / slope
         for _ in range(TRIES):
             hopeful = [option for option in options if option.harm <= harm]
-            hopeful = hopeful or [option for option in options[:1] if option.harm <= 3 * harm]
+            hopeful = hopeful or [option for option in options[:1] if option.harm <= 5 * harm]
             if not hopeful or hopeful[-1].candidate in self._losses:
                 break
             _, harm, candidate = hopeful[-1]

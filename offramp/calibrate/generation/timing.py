@@ -32,13 +32,17 @@ class Costs:
 
 class Stopwatch:
     def __init__(
-        self, bench: Workbench, rows: Sequence[Tokens], decoded: Sequence[Decoded]
+        self,
+        bench: Workbench,
+        rows: Sequence[Tokens],
+        decoded: Sequence[Decoded],
+        tokens: int = TIMED_TOKENS,
     ) -> None:
         self._bench, batch_size = bench, bench.settings.batch_size
         work = np.cumsum(
             [len(a.ids) / 8 + len(b.tokens) for a, b in zip(rows, decoded, strict=True)]
         )
-        count = max(FEWEST_ROWS, int(np.searchsorted(work, TIMED_TOKENS)))
+        count = max(FEWEST_ROWS, int(np.searchsorted(work, tokens)))
         self._rows = rows[: -(-count // batch_size) * batch_size]
 
     def times(self, candidates: Sequence[Candidate], step: str) -> dict[Candidate, float]:

@@ -1,0 +1,45 @@
+"""Splits a generator's gain into precision, screen and exits. See docs/benchmarks.md."""
+
+import shutil
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import click
+
+from offramp.calibrate.generation.job import measure_speed
+from offramp.calibrate.generation.timing import Stopwatch
+from offramp.calibrate.generation.workbench import Candidate, Workbench
+from offramp.calibrate.settings import Settings
+from offramp.data.rows import read_rows
+from offramp.runtime.bundle import open_bundle
+
+
+@click.command(help=__doc__)
+@click.argument("bundle", type=Path)
+@click.option("--heldout", type=Path, required=True)
+@click.option("--rows", "count", default=32)
+@click.option("--threads", default=2)
+def main(bundle: Path, heldout: Path, count: int, threads: int) -> None:
+    policy, certificate = open_bundle(bundle).target("cpu")
+    served = Candidate(
+        policy.precision,
+        policy.encoder_precision or "fp32",
+        policy.screen,
+        certificate.exits,
+        policy.measure,
+        policy.stages[0].threshold,
+        policy.decay,
+    )
+    with tempfile.TemporaryDirectory() as folder:  # trial graphs are written into the bundle
+        copy = open_bundle(shutil.copytree(bundle, Path(folder) / "bundle"))
+        bench = Workbench(copy, Settings(threads=threads))
+        rows = [bench.prompter.encode(row.input) for row in islice(read_rows(heldout, {}), count)]
+        watch = Stopwatch(bench, rows, bench.decode(served, rows, "Decoding"), tokens=10**9)
+        speed, gains = measure_speed(bench, watch, served)
+    print(f"{served}: {speed.served_ms:.2f} ms a token, and {speed.reference_ms:.2f} in fp32")
+    print(", ".join(f"{name} {gain:.2f}x" for name, gain in gains))
+
+
+if __name__ == "__main__":
+    main()
