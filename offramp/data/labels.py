@@ -15,6 +15,8 @@ from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
 
 _IGNORE = "(--column label= ignores the labels)"
+_STRING = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
+_LIST = re.compile(rf"\s*\[\s*(?:(?:{_STRING})[\s,]*+)*+\]\s*")
 
 
 def gold_scores(rows: Sequence[Row], task: str, labels: Sequence[str]) -> Array:
@@ -69,13 +71,12 @@ def _index(value: Any, labels: Sequence[str], row: Row) -> int:
 def references_of(row: Row) -> tuple[str, ...]:
     """A list, one text, or a list written into a cell as JSON or as pandas does."""
     found = row.references
-    if isinstance(found, str) and found.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                parsed = parse(found.strip())
-                if isinstance(parsed, list) and all(isinstance(x, str) for x in parsed):
-                    found = parsed
-                    break
+    if isinstance(found, str) and _LIST.fullmatch(found):
+        try:
+            found = json.loads(found)
+        except ValueError:  # one by one, since Python joins the strings of a list with no commas
+            with suppress(ValueError, SyntaxError):
+                found = [ast.literal_eval(text) for text in re.findall(_STRING, row.references)]
     found = [x for x in (found if isinstance(found, list) else [found]) if x is not None]
     if not all(isinstance(x, str | int | float) for x in found):
         raise OfframpError(f"{row.where}: references must be a text or a list of texts")

@@ -1,7 +1,7 @@
 """An export from end to end: graphs, heads and calibration, published only when all is done."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,8 @@ def export(
         distance_named(settings.distance)
     store.check_replaceable(root)
     files = read_files(data, calibration_data, columns)
-    splits = make_splits(*files, settings)
+    # The task is not known yet, but the options may show that it needs a generator's rows.
+    splits = make_splits(*files, replace(settings, generation=bool(asked.for_generation)))
     rows = [*splits.fit, *splits.tune, *splits.calibration_rows]
     pairs = any(row.input.text_pair for row in rows)
     check_kind(rows, pairs)

@@ -19,6 +19,12 @@ class ModelOptions:
             raise OfframpError(f"--task {self.task} does not fit a model that generates text")
         if not generates and self.task == "generation":
             raise OfframpError("--task generation does not fit an encoder")
-        for name in ("prefix", "max_new_tokens", "no_chat_template", "finetune"):
-            if not generates and getattr(self, name):
-                raise OfframpError(f"--{name.replace('_', '-')} is for models that generate text")
+        if not generates and self.for_generation:
+            flag = "--" + self.for_generation[0].replace("_", "-")
+            raise OfframpError(f"{flag} is for models that generate text")
+
+    @property
+    def for_generation(self) -> list[str]:
+        """Those given that only a generator takes."""
+        names = ("prefix", "max_new_tokens", "no_chat_template", "finetune")
+        return [name for name in names if getattr(self, name)]

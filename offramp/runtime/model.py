@@ -56,7 +56,16 @@ class Model:
         """
         writer, most = self._writer(max_new_tokens)
         _require_count("batch_size", batch_size)
-        return writer.generate(parse_inputs(inputs, writer.info.pairs), batch_size, most)
+        texts = parse_inputs(inputs, writer.info.pairs)
+        covered = self._certificate.settings.get("batch_size") if self._certificate else None
+        if covered is not None and min(batch_size, len(texts)) > covered:
+            warnings.warn(
+                f"the certificate covers batch_size={covered}, since texts changed with their "
+                "batch at calibration",
+                OfframpWarning,
+                stacklevel=2,
+            )
+        return writer.generate(texts, batch_size, most)
 
     def stream(self, text: Input, *, max_new_tokens: int | None = None) -> Iterator[str]:
         """One input's text in pieces, as they become known. Joined, they are `generate`'s."""

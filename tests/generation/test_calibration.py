@@ -6,7 +6,7 @@ import pytest
 import offramp
 from offramp import OfframpError
 from offramp.calibrate.evaluate import evaluate
-from offramp.calibrate.generation import job, search, timing
+from offramp.calibrate.generation import search, timing
 from offramp.calibrate.generation.search import Trial, ordered
 from offramp.calibrate.generation.workbench import REFERENCE, Candidate, Workbench
 from offramp.calibrate.job import calibrate
@@ -97,7 +97,11 @@ def test_the_path_runs_from_safe_to_fast():
         (0.11, 0.1),
         (0.06, 0.4),
     ]
-    assert ordered([Trial(*trial, index) for index, trial in enumerate(trials)], 0.1) == [2, 6, 4]
+    assert ordered([Trial(*trial, index) for index, trial in enumerate(trials)], 0.025, 0.1) == [
+        2,
+        6,
+        4,
+    ]
 
 
 def test_exits_that_do_not_pay_are_turned_off_and_it_says_so(copy, fresh, monkeypatch):
@@ -120,7 +124,9 @@ def test_a_row_that_changes_with_its_batch_counts_its_worse_loss(copy, fresh, mo
     lenient = again(copy, fresh, tolerance=0.95)
     assert lenient.observed_loss > 0.2
     assert any("change with its batch" in note for note in lenient.notes)
-    assert lenient.rows.calibration > job.RUN_ALONE
+    assert offramp.load(copy).generate(FRESH[:2], batch_size=1)
+    with pytest.warns(offramp.OfframpWarning, match="covers batch_size=1"):
+        offramp.load(copy).generate(FRESH[:2])
 
 
 def test_risk_consistency_with_several_references_and_groups(translator, copy, tmp_path):
@@ -159,6 +165,7 @@ def test_a_users_function_is_used_and_never_run_from_the_bundle(copy, fresh, tmp
         json.dumps({"question": "Who?", "context": "She did.", "references": ["She", "Her, yes"]}),
         'Title\n\nQuestion;Context;References\nWho?;She did.;"[""She"", ""Her, yes""]"',
         "question,context,references\nWho?,She did.,\"['She', 'Her, yes']\"",
+        "question,context,references\nWho?,She did.,\"['She'\n 'Her, yes']\"",
     ],
 )
 def test_questions_and_references_as_users_save_them(content, tmp_path):

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import click
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models
 
 import offramp
 from offramp import OfframpError, OfframpWarning
@@ -37,23 +37,32 @@ def test_streams_join_to_the_generated_text_even_when_interleaved(model):
     assert any(first and first != text for first, text in zip(firsts, joined, strict=True))
 
 
-@pytest.fixture(scope="module")
-def bytewise(tmp_path_factory):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(False),
-        decoders.ByteLevel(),
-    )
+@pytest.fixture(scope="module", params=["byte level", "byte fallback"])
+def bytewise(request, tmp_path_factory):
+    """Ids 0 to 5 are bytes, 6 and 7 a word and a space, and 8 is special."""
+    if request.param == "byte level":
+        pieces, decoder = ["Ċ", "â", "Ĥ", "¬", "Ã", "©", "Ġa", "Ġ"], decoders.ByteLevel()
+    else:
+        pieces = [*(f"<0x{byte:02X}>" for byte in "\n€é".encode()), "▁a", "▁"]
+        steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+        decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.decoder = decoder
     path = tmp_path_factory.mktemp("bytes") / "tokenizer.json"
     tokenizer.save(str(path))
-    settings = {"truncation_side": "right", "token_types": False, "split_special_tokens": False}
-    return Prompter(path, Tokenization(file=path.name, max_length=99, **settings), Prompt())
+    limits = {"truncation_side": "right", "token_types": False, "split_special_tokens": False}
+    return Prompter(path, Tokenization(file=path.name, max_length=99, **limits), Prompt())
 
 
-@given(st.lists(st.integers(0, 255), max_size=12))
+@settings(max_examples=1000)
+@given(st.lists(st.integers(0, 9), max_size=10))
 def test_pieces_join_to_the_text_whatever_the_bytes(bytewise, ids):
     assert "".join(bytewise.pieces(ids)) == bytewise.decode(ids)
+
+
+def test_an_empty_context_is_no_context(model):
+    assert model.generate([(TEXTS[0], "")]) == model.generate([TEXTS[0]])
 
 
 def test_threads_get_the_serial_answers(model):

@@ -80,6 +80,7 @@ def certify_generator(bench: Workbench, splits: Splits) -> GenerationCertificate
     policy_file = store.put(bundle.folder, f"policy.{settings.backend}.*.json", policy)
     counts = row_counts(ledger, splits, len(sample), original.tokens)
     speed, gains = measure_speed(bench, watch, chosen)
+    covered = {"max_length": info.tokenization.max_length, "max_new_tokens": info.max_new_tokens}
     certificate = GenerationCertificate(
         promise=promise(settings, distance, splits) if certified else no_promise(reason),
         certified=certified,
@@ -95,10 +96,7 @@ def certify_generator(bench: Workbench, splits: Splits) -> GenerationCertificate
         rows=counts,
         speed=speed,
         gains=gains,
-        settings={
-            "max_length": info.tokenization.max_length,
-            "max_new_tokens": info.max_new_tokens,
-        },
+        settings=covered | ({"batch_size": 1} if served.batch_dependent else {}),
         artifacts=artifacts(bundle, policy_file, policy.graphs),
         canaries=canaries.record(Writer(bench.prompter, bench.load(policy)), info.pairs),
         notes=notes(info, chosen, search.exits_pay, served.batch_dependent, original.decoded)

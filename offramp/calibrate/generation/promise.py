@@ -39,7 +39,7 @@ def notes(
         why = (
             "none that saves time passed the test"
             if exits_pay
-            else "none saves time within the tolerance"
+            else "none saves time at a loss that the calibration rows could certify"
         )
         found.append(f"exits are off, since {why}; every token runs all layers")
     if info.ignored:
@@ -48,8 +48,8 @@ def notes(
         )
     if batch_dependent:
         found.append(
-            "on this machine a text can change with its batch, so each row counted its worse "
-            "loss, alone or batched; other batches are not tested"
+            "on this machine a text can change with its batch, so only batch size 1 is covered; "
+            "the one batching that was tried passed too"
         )
     stops = info.rules.eos_token_id
     unfinished = sum(row.tokens[-1] not in stops for row in originals) / len(originals)

@@ -47,13 +47,15 @@ class Search:
 
     def path(self) -> list[Candidate]:
         trials = self._bases()
-        roomy = [trial for trial in trials if trial.loss <= ROOMY * self._tolerance]
+        roomy = [
+            trial for trial in trials if trial.loss <= min(ROOMY * self._tolerance, self._aim())
+        ]
         base = min(roomy, key=lambda t: t.time) if roomy else min(trials, key=lambda t: t.loss)
         if self._bench.heads["fp32"] and base.loss < self._tolerance:
             with_exits = self._exits(base)
             self.exits_pay = any(trial.time * LEAST_GAIN <= base.time for trial in with_exits)
             trials += with_exits
-        return ordered(trials, self._tolerance)
+        return ordered(trials, min(SAFE * self._tolerance, self._aim() / 2), self._tolerance)
 
     def _bases(self) -> list[Trial]:
         """The candidates with no exits, from the finest rounding to the coarsest."""
@@ -125,7 +127,7 @@ class Search:
         if self._bench.settings.bound == "hoeffding":
             variance = 0.25
         margin = math.sqrt(2 * math.log(1 / self._bench.settings.delta) * variance / self._tested)
-        return self._tolerance - margin
+        return max(self._tolerance - margin, 0)
 
     def _time(self, candidate: Candidate, rival: Candidate) -> float:
         """Against one rival, so that two models at most are in memory."""
@@ -142,12 +144,12 @@ class Search:
         return float(self._losses[candidate].mean())
 
 
-def ordered(trials: Iterable[Trial], tolerance: float) -> list[Candidate]:
-    """By loss, each faster than all before it, from the last that is all but sure to pass."""
+def ordered(trials: Iterable[Trial], safe: float, tolerance: float) -> list[Candidate]:
+    """By loss, each faster than all before it, from the last whose loss is below `safe`."""
     kept: list[Candidate] = []
     fastest = 1.0
     for trial in sorted(trials, key=lambda trial: trial[:2]):
         if trial.loss <= tolerance and trial.time * LEAST_GAIN <= fastest:
-            kept = [*([] if trial.loss < SAFE * tolerance else kept), trial.candidate]
+            kept = [*([] if trial.loss < safe else kept), trial.candidate]
             fastest = trial.time
     return kept

@@ -1,5 +1,6 @@
 """Between callers' text and a generator's tokens."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,11 +12,12 @@ from offramp.runtime.schema import Tokenization
 from offramp.runtime.tokenizer import Text, Tokens, open_tokenizer
 
 QUESTION = "question: {} context: {}"  # as T5 was trained on SQuAD
+BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 def message(prompt: Prompt, row: Text) -> str:
     """The prefix and the caller's text."""
-    return prompt.prefix + (row.text if row.text_pair is None else QUESTION.format(*row))
+    return prompt.prefix + (QUESTION.format(*row) if row.text_pair else row.text)
 
 
 class Prompter:
@@ -61,10 +63,16 @@ class Prompter:
 
         One more piece follows the last token's: the rest, if the text ends inside a character.
         """
-        stream, seen, given = DecodeStream(skip_special_tokens=True), [], 0
+        stream, seen, fed, given = DecodeStream(skip_special_tokens=True), [], 0, 0
         for token in ids:
             seen.append(token)
-            piece = stream.step(self._tokenizer, token) or ""
-            given += len(piece)
+            # One bad byte turns a whole run of byte tokens into replacement characters, so a run
+            # waits for its end. A special token decodes to nothing and does not end it.
+            is_byte = BYTE.fullmatch(self._tokenizer.id_to_token(token) or "")
+            if is_byte or (fed < len(seen) - 1 and not self.decode([token])):
+                yield ""
+                continue
+            piece = stream.step(self._tokenizer, seen[fed:]) or ""
+            fed, given = len(seen), given + len(piece)
             yield piece
         yield self.decode(seen)[given:]
