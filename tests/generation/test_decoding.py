@@ -1,5 +1,7 @@
 """The graphs and the loop against transformers, on tiny random models."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -108,6 +110,29 @@ def test_each_row_of_a_batch_exits_as_it_would_alone(variant, measure, plain, be
     alone, batched = ([(r.tokens, r.depths) for r in decoder.run(rows, n, 20)] for n in (1, 12))
     assert alone == batched
     assert len({depth for _, depths in alone for depth in depths}) > 1
+
+
+@pytest.mark.parametrize("variant", ["t5", "llama"])
+def test_attention_gives_a_row_the_same_bits_beside_any_other(variant, plain, bench_of):
+    """In 8 bits, a difference in the last bit grows until it changes a text."""
+    bench = bench_of(plain(variant).bundle)
+    candidate = Candidate("int8-rows", exits=(1, 2), measure="saturation", threshold=NEVER)
+    rows, every = encoded(bench), bench.load(bench.policy(candidate))
+    seen = [step.outputs[1]["saturation"] for step in every.steps(rows, 12) if step.outputs]
+    decoder = bench.load(
+        bench.policy(replace(candidate, threshold=np.median(np.concatenate(seen))))
+    )
+
+    def states(batch):
+        found = [[] for _ in batch]
+        for step in decoder.steps(batch, 12):
+            deep = sorted(seat for seat, choice in step.choices.items() if choice.depth == 4)
+            for index, seat in enumerate(deep if step.outputs else []):
+                found[seat].append(step.outputs[-1]["features"][index].tobytes())
+        return found
+
+    assert states(rows) == [states([row])[0] for row in rows]
+    assert any(states(rows))
 
 
 def test_the_measures_are_calms(plain, bench_of):

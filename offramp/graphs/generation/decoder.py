@@ -80,7 +80,7 @@ def _bias(g: Graph, stack: Stack) -> str:
     """[1, heads, chunk, total]. In an encoder-decoder all rows are at one position, and only the
     current token's attention is read, so its bias serves the whole chunk."""
     total = g.op("Cast", _total(g), to=onnx.TensorProto.INT64)
-    offsets = g.op("Range", g.op("Sub", g.constant(1), total), g.constant(1), g.constant(1))
+    offsets = g.op("Range", g.op("Sub", g.constant(2), total), g.constant(2), g.constant(1))
     bias = g.op("Unsqueeze", blocks.distance_bias(g, stack, offsets), g.constant([0, 2]))
     chunk = g.op("Concat", g.op("Shape", _layout(g), start=1), g.constant([1]), axis=0)
     return g.op("Expand", bias, chunk)
@@ -104,4 +104,5 @@ def _last_positions(g: Graph) -> str:
 
 
 def _total(g: Graph) -> str:
-    return g.op("Add", g.op("ReduceMax", _last_positions(g), keepdims=0), g.constant(1, "int32"))
+    """One more than the longest row, since it must also reach a chunk's width, which may be 2."""
+    return g.op("Add", g.op("ReduceMax", _last_positions(g), keepdims=0), g.constant(2, "int32"))

@@ -33,7 +33,7 @@ class Cache:
         self._use({name: np.zeros(shape, np.float32) for name in names})
 
     def run(
-        self, seats: Sequence[int], sizes: Sequence[int], inputs: dict[str, Array]
+        self, seats: Sequence[int], sizes: Sequence[int], inputs: dict[str, Array], prompt: bool
     ) -> dict[str, Array]:
         """Pass `sizes` new tokens for each of `seats`, in rising order, through the stage."""
         held, waiting = self._held, [len(self.skipped[seat]) for seat in seats]
@@ -45,9 +45,12 @@ class Cache:
             inputs["skipped"] = np.array([state for seat in seats for state in self.skipped[seat]])
         else:
             inputs["skipped"] = inputs["hidden"][:0]
-        inputs |= _seating(len(held), tuple(seats), tuple(waiting), tuple(sizes))
+        # A chunk of one token takes another kernel, which rounds differently. So only a pass that
+        # has one token a row in any batch may use it: the first stage's, once prompts are read.
+        least = 1 if self._first and not prompt else 2
+        inputs |= _seating(len(held), tuple(seats), tuple(waiting), tuple(sizes), least)
         # The kernel wants room for the widest chunk after every seat's tokens.
-        if (needed := max(1, *held) + inputs["layout"].shape[1]) > self._capacity:
+        if (needed := max(held) + inputs["layout"].shape[1] + 1) > self._capacity:
             more = ((0, 0), (0, 0), (0, 2 * needed - self._capacity), (0, 0))
             self._use({name: np.pad(buffer, more) for name, buffer in self.buffers.items()})
         for seat, count, size in zip(seats, waiting, sizes, strict=True):
@@ -64,10 +67,10 @@ class Cache:
 
 @lru_cache(maxsize=256)
 def _seating(
-    total: int, seats: tuple[int, ...], waiting: tuple[int, ...], sizes: tuple[int, ...]
+    total: int, seats: tuple[int, ...], waiting: tuple[int, ...], sizes: tuple[int, ...], least: int
 ) -> dict[str, Array]:
     """Indices between the packed tokens (all skipped ones, then all new ones) and the seats."""
-    chunk = max(map(sum, zip(waiting, sizes, strict=True)))
+    chunk = max(least, *map(sum, zip(waiting, sizes, strict=True)))
     layout, counts = np.zeros((total, chunk), np.int64), np.zeros(total, np.int32)
     row_of_seat = np.zeros((total, 1), np.int64)
     row_of_seat[seats, 0] = range(len(seats))

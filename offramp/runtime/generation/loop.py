@@ -156,12 +156,12 @@ class Decoder:
         rules: dict[str, Array],
         generated: int | None,
     ) -> Step:
-        """Run new tokens through the stages. With `generated` None, no exit is open."""
+        """Run new tokens through the stages. With `generated` None they are a prompt's."""
         policy, step = self.policy, Step({}, [])
         sizes = [len(part) for part in ids]
         inputs = {"input_ids": np.array([token for part in ids for token in part], np.int64)}
         for index, stage in enumerate(policy.stages):
-            outputs = caches[index].run(seats, sizes, inputs | rules)
+            outputs = caches[index].run(seats, sizes, inputs | rules, generated is None)
             step.outputs.append(outputs)
             if stage is policy.stages[-1]:
                 break
