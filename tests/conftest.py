@@ -9,6 +9,8 @@ import pytest
 from hypothesis import settings
 
 from offramp.calibrate import timing
+from offramp.calibrate.generation.timing import Costs as TokenCosts
+from offramp.calibrate.generation.timing import Stopwatch
 from offramp.calibrate.search import Costs
 from offramp.export.job import export
 from tests import tiny
@@ -33,6 +35,24 @@ def fixed_costs():
         measured = timing.measure_costs
         patch.setattr(timing, "measure_costs", costs)
         yield measured
+
+
+@pytest.fixture(scope="session", autouse=True)
+def real_sized_times():
+    """The same for a generator."""
+
+    def times(watch, candidates, step):
+        def time(candidate):
+            decoded = watch._load(candidate).run(watch._rows, 32, watch._bench.info.max_new_tokens)
+            layers = np.concatenate([row.depths for row in decoded]).mean()
+            return layers * (3 if candidate.precision == "fp32" else 1) + 2 * (not candidate.screen)
+
+        return {candidate: time(candidate) for candidate in candidates}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Stopwatch, "times", times)
+        patch.setattr(Stopwatch, "costs", lambda *_: TokenCosts(4, 1, 0.02, 0.02))
+        yield
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,14 @@ from tests import tiny
 def test_it_serves_the_same_answers_and_recalibrates(version, tmp_path):
     folder = Path(__file__).with_name("formats") / str(version)
     expected = [json.loads(line) for line in (folder / "answers.jsonl").read_text().splitlines()]
-    texts = [answer.pop("text") for answer in expected]
-    found = [result.to_dict() for result in offramp.load(folder / "bundle").predict(texts)]
-    assert found == [pytest.approx(answer, abs=1e-4) for answer in expected]
+    model = offramp.load(folder / "bundle")
+    if "input" in expected[0]:
+        texts = [answer.pop("input") for answer in expected]
+        assert [result.to_dict() for result in model.generate(texts)] == expected
+    else:
+        texts = [answer.pop("text") for answer in expected]
+        found = [result.to_dict() for result in model.predict(texts)]
+        assert found == [pytest.approx(answer, abs=1e-4) for answer in expected]
 
     bundle = shutil.copytree(folder / "bundle", tmp_path / "bundle")
     data = tiny.write_jsonl(tmp_path / "new.jsonl", tiny.texts(300, seed=2))

@@ -1,10 +1,8 @@
 import shutil
 from functools import cache
 
-import numpy as np
 import pytest
 
-from offramp.calibrate.generation import timing
 from offramp.calibrate.generation.workbench import Workbench
 from offramp.calibrate.settings import Settings
 from offramp.export.job import export
@@ -13,26 +11,7 @@ from tests import tiny, tiny_generators
 from tests.conftest import Exported
 
 
-@pytest.fixture(scope="package", autouse=True)
-def real_sized_times():
-    """As `fixed_costs`: calibrations in this process get the times of a real-sized model."""
-
-    def times(watch, candidates, step):
-        def time(candidate):
-            decoded = watch._load(candidate).run(watch._rows, 32, watch._bench.info.max_new_tokens)
-            layers = np.concatenate([row.depths for row in decoded]).mean()
-            return layers * (3 if candidate.precision == "fp32" else 1) + 2 * (not candidate.screen)
-
-        return {candidate: time(candidate) for candidate in candidates}
-
-    with pytest.MonkeyPatch.context() as patch:
-        measured = timing.Stopwatch.times, timing.Stopwatch.costs
-        patch.setattr(timing.Stopwatch, "times", times)
-        patch.setattr(timing.Stopwatch, "costs", lambda *_: timing.Costs(4, 1, 0.02, 0.02))
-        yield measured
-
-
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def exported(tmp_path_factory, real_sized_times):
     """Exports a tiny generator."""
 
@@ -47,13 +26,13 @@ def exported(tmp_path_factory, real_sized_times):
     return make
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def plain(exported):
     """One export for each variant, shared."""
     return cache(exported)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def translator(exported):
     """A T5 whose exits pay."""
     return exported("t5-1.1", 900, {"damping": 0.05}, tolerance=0.2, prefix="kan lora ")

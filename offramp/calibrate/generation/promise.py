@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from offramp.calibrate.generation.distances import Distance
-from offramp.calibrate.generation.workbench import Candidate
+from offramp.calibrate.generation.workbench import REFERENCE, Candidate
 from offramp.calibrate.promise import covered_inputs, percent
 from offramp.calibrate.settings import Settings
 from offramp.data.splits import Splits
@@ -35,7 +35,7 @@ def notes(
     originals: Sequence[Decoded],
 ) -> tuple[str, ...]:
     found = []
-    if not served.exits:
+    if served != REFERENCE and not served.exits:
         why = (
             "none that saves time passed the test"
             if exits_pay
