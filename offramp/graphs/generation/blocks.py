@@ -65,7 +65,7 @@ def before(g: Graph, x: str, stack: Stack, spec: Norm) -> str:
         total.input.append(g.weight(spec.weight))
         total.output[:] = [f"{x}_normed", "", "", x]
         total.attribute.append(helper.make_attribute("epsilon", spec.epsilon))
-        return total.output[0]
+        return f"{x}_normed"
     return norm(g, x, spec)
 
 
