@@ -59,8 +59,10 @@ def test_the_promise_holds_on_new_rows_and_exits_are_taken(translator, fresh):
         ({"no_screen": True}, {"precision": "fp32", "screen": False}),
     ],
 )
-def test_options_fix_their_part_of_the_policy(options, served, copy, fresh):
-    assert again(copy, fresh, tolerance=0.35, precision="fp32", **options).exits
+def test_options_fix_their_part_of_the_policy(options, served, copy, tmp_path):
+    # Enough rows that the tune loss is a fair guide to what passes.
+    data = tiny.write_jsonl(tmp_path / "many.jsonl", tiny.texts(1400, seed=7))
+    assert again(copy, data, tolerance=0.35, precision="fp32", **options).exits
     assert open_bundle(copy).target("cpu")[0].model_dump(include=set(served)) == served
 
 

@@ -8,7 +8,7 @@ import pytest
 import offramp
 from offramp import OfframpError, OfframpWarning, store
 from offramp.runtime.bundle import open_bundle, sha256
-from offramp.runtime.schema import checksum
+from offramp.runtime.schema import FORMAT_VERSION, checksum
 from tests import tiny
 
 
@@ -94,7 +94,7 @@ def test_with_no_target_only_the_full_model_loads(bundle):
 
 
 def test_a_newer_format_says_upgrade(bundle):
-    edit_manifest(bundle, format_version=2, novelty=True)
+    edit_manifest(bundle, format_version=FORMAT_VERSION + 1, novelty=True)
     with pytest.raises(OfframpError, match="upgrade offramp"):
         offramp.load(bundle)
 
