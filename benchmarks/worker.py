@@ -68,10 +68,10 @@ def optimum_system(threads: int, folder: str, graph: str) -> Predict:
     return _sorted_batches(logits, model.config)
 
 
-def offramp_generator(threads: int, bundle: str, mode: str = "") -> Predict:
+def offramp_generator(threads: int, bundle: str) -> Predict:
     import offramp
 
-    model = offramp.load(bundle, threads=threads, full=mode == "full")
+    model = offramp.load(bundle, threads=threads)
     return lambda rows, batch_size: [r.to_dict() for r in model.generate(rows, batch_size)]
 
 

@@ -14,16 +14,20 @@ MAX_BATCH_TOKENS = 4096
 State = dict[str, Array]
 
 
-def batches(
-    rows: Sequence[Tokens], batch_size: int, most_tokens: int = MAX_BATCH_TOKENS
-) -> Iterator[tuple[Array, State]]:
-    """Yield positions in `rows`, and those rows packed. Rows of like length go together."""
+def batches(rows: Sequence[Tokens], batch_size: int) -> Iterator[tuple[Array, State]]:
+    """Yield positions in `rows`, and those rows packed."""
+    for chosen in by_length(rows, batch_size, MAX_BATCH_TOKENS):
+        yield np.array(chosen), pack([rows[i] for i in chosen])
+
+
+def by_length(rows: Sequence[Tokens], batch_size: int, most_tokens: int) -> Iterator[list[int]]:
+    """Yield positions in `rows`, so that rows of like length go together."""
     order = sorted(range(len(rows)), key=lambda i: -len(rows[i].ids))
     start = 0
     while start < len(order):
         fitting = max(1, most_tokens // len(rows[order[start]].ids))
         chosen = order[start : start + min(batch_size, fitting)]
-        yield np.array(chosen), pack([rows[i] for i in chosen])
+        yield chosen
         start += len(chosen)
 
 

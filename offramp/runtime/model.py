@@ -136,22 +136,22 @@ def load(
 
 
 def _load(bundle: AnyBundle, backend: str, threads: int, full: bool, on_mismatch: str) -> Model:
-    def worker(certified: bool) -> Predictor | Writer:
+    def worker(policy: Any) -> Predictor | Writer:
         if isinstance(bundle, Bundle):
-            policy = bundle.target(backend)[0] if certified else bundle.reference
             return Predictor(bundle, policy, BACKENDS[backend], threads)
-        decoding = bundle.target(backend)[0] if certified else bundle.reference
-        return Writer.open(bundle, decoding, BACKENDS[backend], threads)
+        return Writer.open(bundle, policy, BACKENDS[backend], threads)
 
     if not full:
-        served = worker(certified=True)
+        policy, certificate = bundle.target(backend)
+        served = worker(policy)
         try:
-            return Model(served, canaries.checked(bundle.target(backend)[1], served, bundle))
+            return Model(served, canaries.checked(certificate, served, bundle))
         except canaries.CanariesMoved as problem:
             if on_mismatch == "error":
                 raise
             warnings.warn(f"serving the full model: {problem}", OfframpWarning, stacklevel=3)
-    return Model(worker(certified=False), None)
+        del served  # or both models would be in memory at once
+    return Model(worker(bundle.reference), None)
 
 
 def thread_count(threads: int | None) -> int:

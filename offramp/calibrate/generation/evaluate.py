@@ -7,7 +7,7 @@ import regex
 from sacrebleu.metrics.bleu import BLEU
 
 from offramp.calibrate.generation.distances import DISTANCES, UNSPACED, certified_distance
-from offramp.calibrate.generation.losses import Judge
+from offramp.calibrate.generation.losses import Judge, texts_of
 from offramp.calibrate.pvalues import mean_interval
 from offramp.data.labels import references_of
 from offramp.data.ledger import Ledger
@@ -73,10 +73,7 @@ def evaluate_texts(
         ours, theirs = (
             w.decoder.run(tokens, batch_size, info.max_new_tokens, progress.update) for w in writers
         )
-    served, original = (
-        [None if row.failed else prompter.decode(row.tokens) for row in side]
-        for side in (ours, theirs)
-    )
+    served, original = texts_of(prompter, ours), texts_of(prompter, theirs)
 
     losses = distances = Judge(distance, original).losses(served)
     known = [index for index, found in enumerate(references) if found]

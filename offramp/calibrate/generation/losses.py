@@ -6,6 +6,12 @@ import numpy as np
 
 from offramp.calibrate.generation.distances import Distance
 from offramp.runtime.engine import Array
+from offramp.runtime.generation.loop import Decoded
+from offramp.runtime.generation.prompts import Prompter
+
+
+def texts_of(prompter: Prompter, decoded: Sequence[Decoded]) -> list[str | None]:
+    return [None if row.failed else prompter.decode(row.tokens) for row in decoded]
 
 
 class Judge:

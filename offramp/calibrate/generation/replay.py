@@ -3,7 +3,7 @@
 An exit changes the cache and the later tokens, so nothing here is evidence. It only shortlists.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from offramp.calibrate.generation.workbench import BATCH_SIZE, Candidate, Workbe
 from offramp.progress import bar
 from offramp.runtime.engine import Array
 from offramp.runtime.generation.decay import decayed
-from offramp.runtime.generation.schema import MEASURES
+from offramp.runtime.generation.schema import MEASURES, GeneratorInfo
 from offramp.runtime.loop import NEVER, leaves
 from offramp.runtime.tokenizer import Tokens
 
@@ -71,33 +71,24 @@ def record(
     return Trace(depths, arrays, wrong, before, remaining, len(rows), int(lengths.sum()))
 
 
-def frontier(
-    trace: Trace,
-    base: Candidate,
-    measure: str,
-    decays: Sequence[float | None],
-    costs: Costs,
-    layers: int,
-    most: int,
-) -> list[Option]:
+def frontier(options: Iterable[Option]) -> list[Option]:
     """Safest first, and each faster than all before it."""
     kept: list[Option] = []
-    options = _options(trace, base, measure, decays, costs, layers, most)
     for option in sorted(options, key=lambda option: (option.harm, option.time)):
         if not kept or option.time < kept[-1].time:
             kept.append(option)
     return kept
 
 
-def _options(
+def options(
     trace: Trace,
     base: Candidate,
     measure: str,
     decays: Sequence[float | None],
     costs: Costs,
-    layers: int,
-    most: int,
+    info: GeneratorInfo,
 ) -> Iterator[Option]:
+    layers, most = info.num_layers, info.max_new_tokens
     columns = range(len(trace.depths))
     subsets = [live for n in range(1, MOST_LIVE + 1) for live in combinations(columns, n)]
     harms = (trace.wrong * trace.remaining[:, None]).T

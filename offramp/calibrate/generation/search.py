@@ -86,15 +86,8 @@ class Search:
         costs = self._watch.costs(base.candidate, depths)
         trials: list[Trial] = []
         for measure in [settings.measure] if settings.measure else MEASURES:
-            options = replay.frontier(
-                trace,
-                base.candidate,
-                measure,
-                settings.decays,
-                costs,
-                info.num_layers,
-                info.max_new_tokens,
-            )
+            every = replay.options(trace, base.candidate, measure, settings.decays, costs, info)
+            options = replay.frontier(every)
             paying = [option for option in options if option.time * LEAST_GAIN <= costs.whole]
             trials += self._try(paying, base)
         return trials

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from offramp import store
+from offramp.calibrate.generation.losses import texts_of
 from offramp.calibrate.settings import Settings
 from offramp.graphs.generation.source import cross_graph, encoder_graph
 from offramp.graphs.generation.spec import Exits, GeneratorSpec
@@ -126,7 +127,7 @@ class Workbench:
             return decoder.run(rows, batch_size, self.info.max_new_tokens, progress.update)
 
     def texts(self, decoded: Sequence[Decoded]) -> list[str | None]:
-        return [None if row.failed else self.prompter.decode(row.tokens) for row in decoded]
+        return texts_of(self.prompter, decoded)
 
 
 @dataclass

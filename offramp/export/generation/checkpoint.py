@@ -136,9 +136,9 @@ def _prompt(source: str, tokenizer: Any, options: ModelOptions) -> Prompt:
     if options.no_chat_template or not tokenizer.chat_template:
         return Prompt(prefix=prefix)
     mark = "\N{OBJECT REPLACEMENT CHARACTER}"
+    opening, *rest = render(tokenizer, mark).split(mark)
+    padded = render(tokenizer, f" {mark}\n")
     for strip in (False, True):
-        opening, *rest = render(tokenizer, mark).split(mark)
-        padded = render(tokenizer, f" {mark}\n")
         if len(rest) == 1 and padded == opening + (mark if strip else f" {mark}\n") + rest[0]:
             return Prompt(prefix=prefix, chat=True, opening=opening, closing=rest[0], strip=strip)
     raise OfframpError(

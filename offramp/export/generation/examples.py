@@ -60,7 +60,7 @@ def make_examples(
     most_tokens = min(MOST_TOKENS, MOST_STATE_BYTES // (2 * spec.decoder.width * (len(depths) + 2)))
     pairs: list[Pair] = []
     parts: list[list[Tensor]] = []
-    began, spent = perf_counter(), 0.0
+    began, flops, tokens_written, spent = perf_counter(), 0.0, 0, 0.0
     with bar("Decoding the fit rows", len(splits.fit)) as progress:
         while len(pairs) < len(splits.fit) and spent < 1:
             chunk = splits.fit[len(pairs) : len(pairs) + CHUNK]
@@ -68,14 +68,15 @@ def make_examples(
             outputs, lines = _decode(layers, rows, depths)
             pairs += zip((row.ids for row in rows), outputs, strict=True)
             parts += [lines] if lines else []
-            sizes = np.array([(len(source), len(output)) for source, output in pairs])
-            work = original_flops(spec, *sizes.T) / MOST_FLOPS
-            spent = max(work, sizes[:, 1].sum() / most_tokens)
+            sizes = np.array([[len(row.ids) for row in rows], list(map(len, outputs))])
+            flops += original_flops(spec, *sizes)
+            tokens_written += sizes[1].sum()
+            spent = max(flops / MOST_FLOPS, tokens_written / most_tokens)
             progress.total = min(len(splits.fit), CHUNK * int(np.ceil(len(pairs) / spent / CHUNK)))
             progress.update(len(rows))
             if len(pairs) == len(rows):  # training takes about as long as this decoding
                 announce((perf_counter() - began) / len(rows), splits, 2 * progress.total)
-    counts = sizes[:, 1] - (spec.encoder is None)
+    counts = [len(output) - (spec.encoder is None) for _, output in pairs]
     starts = np.r_[0, np.cumsum(counts)]
     if not parts:  # no token may exit
         empty = torch.zeros(0, spec.decoder.width)

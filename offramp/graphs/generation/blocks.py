@@ -86,10 +86,11 @@ def feed_forward(g: Graph, x: str, stack: Stack, spec: FeedForward) -> str:
     return after(g, x, dense(g, inner, spec.down, lowest), stack, spec.norm)
 
 
-def attention(g: Graph, stack: Stack, *inputs: str, **options: float) -> list[str]:
+def attention(
+    g: Graph, stack: Stack, *inputs: str, outputs: int = 1, **options: float
+) -> list[str]:
     """GroupQueryAttention: it takes each row's own length, and so skips padding and idle rows."""
     heads = {"num_heads": stack.num_heads, "kv_num_heads": stack.kv_heads}
-    outputs = int(options.pop("outputs", 1))
     return g.ops(
         "GroupQueryAttention", *inputs, domain=CONTRIB, outputs=outputs, **heads, **options
     )

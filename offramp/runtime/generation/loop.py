@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offramp.runtime.batches import batches, pack
+from offramp.runtime.batches import by_length, pack
 from offramp.runtime.engine import Array, Engine
 from offramp.runtime.generation.cache import Cache
 from offramp.runtime.generation.decay import decayed
@@ -90,8 +90,7 @@ class Decoder:
         done: Callable[[int], object] | None = None,
     ) -> Iterator[tuple[list[int], Step]]:
         """Every step of every batch, with the position in `rows` of each seat."""
-        for chosen, _ in batches(rows, batch_size, MAX_BATCH_TOKENS):
-            positions = chosen.tolist()
+        for positions in by_length(rows, batch_size, MAX_BATCH_TOKENS):
             for step in self.steps([rows[i] for i in positions], most):
                 yield positions, step
             if done:
