@@ -31,7 +31,7 @@ from offramp.graphs.weights import WeightStore
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import Bundle
 from offramp.runtime.loop import NEVER
-from offramp.runtime.schema import ENCODER_FORMAT, ModelInfo, Tokenization
+from offramp.runtime.schema import ModelInfo, Tokenization
 from offramp.runtime.tokenizer import Tokens
 
 SHAPES = {"BERT-base": (12, 768), "BERT-large": (24, 1024), "tiny": (4, 64)}  # layers, width
@@ -118,7 +118,7 @@ def random_bundle(root: Path, layers: int, width: int, length: int) -> Bundle:
         parity_error=0,
     )
     reference, specs = backbone.policy("fp32"), backbone.spec_files
-    manifest = store.commit_export(folder, ENCODER_FORMAT, info, reference, Ledger(), specs)
+    manifest = store.commit_export(folder, info, reference, Ledger(), specs)
     return with_references(Bundle(root, manifest))
 
 

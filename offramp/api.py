@@ -1,7 +1,7 @@
 """The commands `export`, `calibrate` and `evaluate` as functions.
 
 An option is its flag's name with underscores, and `loss` may be a function of your own. `data` is a
-path, or rows: strings, pairs, images, or mappings with a file's fields.
+path, a table, or rows: strings, pairs, images, or mappings with a file's fields.
 """
 
 import os
@@ -18,7 +18,7 @@ with needing("calibrate"):
     from offramp.calibrate import job
     from offramp.calibrate.generation.evaluate import TextEvaluation
     from offramp.calibrate.settings import Settings
-    from offramp.data.rows import Source, parse_columns
+    from offramp.data.rows import parse_columns, source_of
     from offramp.export.options import ModelOptions
 
 __all__ = ["calibrate", "evaluate", "export"]
@@ -41,7 +41,7 @@ def export(
     from offramp.export.job import export
 
     known = _SETTINGS - {"fresh"} | {field.name for field in fields(ModelOptions)}
-    files = _source(data), None if calibration_data is None else _source(calibration_data)
+    files = source_of(data), None if calibration_data is None else source_of(calibration_data)
     with needing("export"):
         return export(
             os.fspath(model), Path(bundle), *files, _columns(columns), **_given(options, known)
@@ -57,7 +57,7 @@ def calibrate(
     **options: Any,
 ) -> Certificate:
     """Certify `bundle` again, in place."""
-    files = _source(data), None if calibration_data is None else _source(calibration_data)
+    files = source_of(data), None if calibration_data is None else source_of(calibration_data)
     return job.calibrate(Path(bundle), *files, _columns(columns), **_given(options, _SETTINGS))
 
 
@@ -66,11 +66,7 @@ def evaluate(
 ) -> evaluation.Evaluation | TextEvaluation:
     """Compare `bundle` with its original. The result has the fields that `--json` prints."""
     given = _given(options, {"backend", "threads", "batch_size", "distance", "check"})
-    return evaluation.evaluate(Path(bundle), _source(data), _columns(columns), **given)
-
-
-def _source(data: Data) -> Source:
-    return Path(data) if isinstance(data, str | os.PathLike) else list(data)
+    return evaluation.evaluate(Path(bundle), source_of(data), _columns(columns), **given)
 
 
 def _columns(columns: Mapping[str, str] | None) -> dict[str, str]:

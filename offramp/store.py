@@ -9,6 +9,7 @@ import json
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,11 +19,12 @@ from filelock import FileLock, Timeout
 from offramp.progress import say
 from offramp.runtime.bundle import sha256, staging_prefix, unfinished_exports
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.schema import MANIFEST, Document, Manifest, checksum
+from offramp.runtime.schema import FORMAT_VERSION, MANIFEST, Document, Manifest, checksum
 from offramp.runtime.version import __version__
 
 LOCK = ".lock"
 FOLDER_PREFIX = "model-"
+STARTING_SECONDS = 60  # the longest that an export takes to lock its new folder
 
 
 def put(folder: Path, name: str, content: bytes | Document) -> str:
@@ -31,7 +33,9 @@ def put(folder: Path, name: str, content: bytes | Document) -> str:
         content = content.model_dump_json(indent=1).encode()
     name = name.replace("*", hashlib.sha256(content).hexdigest()[:12])
     temporary = folder / f".{name}.tmp"
-    temporary.write_bytes(content)
+    temporary.unlink(missing_ok=True)  # a crash may have left it, or it may be a link to elsewhere
+    with temporary.open("xb") as file:
+        file.write(content)
     _sync(temporary)
     temporary.replace(folder / name)
     return name
@@ -44,7 +48,6 @@ def commit(root: Path, manifest: Manifest) -> None:
 
 def commit_export(
     folder: Path,
-    format_version: int,
     info: Document,
     reference: Document,
     ledger: Document,
@@ -57,7 +60,7 @@ def commit_export(
         "ledger": put(folder, "rows.*.json", ledger),
     }
     manifest = Manifest(
-        format_version=format_version,
+        format_version=FORMAT_VERSION,
         offramp_version=__version__,
         folder=folder.name,
         specs=specs,
@@ -80,6 +83,8 @@ def sweep(root: Path) -> None:
 @contextmanager
 def locked(root: Path) -> Iterator[None]:
     """One writer at a time. The system drops the lock of a process that dies."""
+    if (root / LOCK).is_symlink():
+        raise OfframpError(f"{root / LOCK} is a link, and offramp writes through none; delete it")
     lock = FileLock(root / LOCK)
     try:
         lock.acquire(blocking=False)
@@ -106,26 +111,37 @@ def check_replaceable(root: Path) -> None:
 def staging(root: Path) -> Iterator[Path]:
     """Yield the folder for a new bundle's files. It replaces `root` if the block ends well."""
     root = root.resolve()
-    for abandoned in unfinished_exports(root):
-        with suppress(Timeout), FileLock(abandoned / LOCK, blocking=False):
-            shutil.rmtree(abandoned, ignore_errors=True)
+    for other in unfinished_exports(root):
+        _remove_if_abandoned(other)
     token = secrets.token_hex(6)
     folder = root.parent / (staging_prefix(root) + token) / (FOLDER_PREFIX + token)
-    folder.mkdir(parents=True)
+    folder.parent.mkdir(parents=True)
     try:
-        with locked(folder.parent):
+        with locked(folder.parent):  # to the end, since publishing may wait for another writer
+            folder.mkdir()
             yield folder
             for path in folder.iterdir():  # weight files are not written through `put`
                 _sync(path)
-        _publish(folder, root)
+            _publish(folder, root)
     finally:
         shutil.rmtree(folder.parent, ignore_errors=True)
 
 
+def _remove_if_abandoned(staged: Path) -> None:
+    """An export holds the lock of its folder from before it puts anything there."""
+    with suppress(Timeout, OSError):
+        starting = time.time() < staged.stat().st_mtime + STARTING_SECONDS
+        if staged.is_symlink() or (starting and not any(staged.glob(FOLDER_PREFIX + "*"))):
+            return
+        with FileLock(staged / LOCK, blocking=False):
+            shutil.rmtree(staged, ignore_errors=True)
+
+
 def _publish(folder: Path, root: Path) -> None:
     if not root.exists():
-        folder.parent.rename(root)
-        return
+        with suppress(OSError):  # another export came first
+            folder.parent.rename(root)
+            return
     # No portable call swaps two folders, so the new files move in beside the old ones.
     check_replaceable(root)
     with locked(root):
@@ -139,7 +155,7 @@ def _publish(folder: Path, root: Path) -> None:
 def _own_folders(root: Path) -> list[Path]:
     """By name and by content: a user's `model-202501311200` has such a name too."""
     named = root.glob(FOLDER_PREFIX + "[0-9a-f]" * 12)
-    return [path for path in named if any(path.glob("layer_01.*.onnx"))]
+    return [path for path in named if any(path.glob("layer_01.*.onnx")) and not path.is_symlink()]
 
 
 def _sync(path: Path) -> None:

@@ -37,6 +37,12 @@ def one_thread_unless_asked():
         yield
 
 
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """A report leaves the hashes of its rows there."""
+    monkeypatch.setenv("OFFRAMP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def fixed_costs():
     """A tiny model's layers cost less than a call, so by real timing no exit would ever pay.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Row
-from offramp.data.splits import SEED
+from offramp.data.units import SEED
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.monitor import Watch
@@ -33,7 +33,8 @@ def monitored(certificate: Certificate, ledger: Ledger, judged: Sequence[Judged]
     if certificate.distinct:
         judged = list({each.row.key: each for each in judged}.values())
     if certificate.unseen_only:
-        judged = [each for each in judged if ledger.digest(each.row.key) not in ledger.fitted]
+        is_spent = ledger.is_spent()
+        judged = [each for each in judged if not is_spent(each.row)]
     units: dict[tuple[Hashable, str], list[float]] = defaultdict(list)
     for index, (row, loss, label) in enumerate(judged):
         unit = row.group if certificate.grouped and row.group is not None else index

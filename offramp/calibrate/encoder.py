@@ -10,13 +10,13 @@ from offramp.calibrate.classes import class_losses, far_above, require_rows
 from offramp.calibrate.confirm import confirm
 from offramp.calibrate.judge import logits_of
 from offramp.calibrate.losses import differs
-from offramp.calibrate.methods import FAILED, NONE_FASTER, certified, make_sample
+from offramp.calibrate.methods import FAILED, NONE_FASTER, Sample, certified, make_sample
 from offramp.calibrate.promise import no_promise, notes, promise
 from offramp.calibrate.record import circumstances, row_counts
 from offramp.calibrate.search import REFERENCE
 from offramp.calibrate.target import artifacts, write_target
 from offramp.calibrate.workbench import Workbench
-from offramp.data.labels import gold_scores
+from offramp.data.labels import by_name, gold_scores, names_of
 from offramp.data.ledger import Ledger
 from offramp.data.splits import Splits
 from offramp.runtime import canaries
@@ -42,7 +42,8 @@ def certify_encoder(bench: Workbench, splits: Splits) -> Certificate:
     bench.release()
     eligible = np.ones(len(rows), bool)
     if gold is not None:
-        eligible = ~differs(info.task, scores_of(logits_of(judge.original), info.activation), gold)
+        scores = scores_of(logits_of(judge.original), info.activation)
+        eligible = ~differs(info.task, by_name(scores, info.labels), gold)
     sample = make_sample([len(u) for u in splits.calibration], eligible, splits.grouped, settings)
     if len(sample) < (needed := settings.needed(splits.grouped)):
         raise OfframpError(
@@ -50,8 +51,10 @@ def certify_encoder(bench: Workbench, splits: Splits) -> Certificate:
             f"--conditional at this tolerance needs at least {needed:,}"
         )
 
-    labels = info.labels if info.task in ONE_LABEL else ()
-    parts = sample.by_class(logits_of(judge.original).argmax(1), len(labels)) if labels else ()
+    labels, parts = names_of(info.labels) if info.task in ONE_LABEL else (), tuple[Sample, ...]()
+    if labels:
+        chosen = by_name(logits_of(judge.original), info.labels).argmax(1)
+        parts = sample.by_class(chosen, len(labels))
     if settings.per_class:
         require_rows(parts, labels, needed)
         sample = replace(sample, parts=parts)

@@ -13,16 +13,17 @@ from offramp.calibrate.judge import Judge, depths_of, logits_of
 from offramp.calibrate.losses import differs
 from offramp.calibrate.methods import Sample
 from offramp.calibrate.pvalues import binomial_interval, mean_interval
-from offramp.data.labels import gold_scores
+from offramp.data.formats import rereadable
+from offramp.data.labels import by_name, gold_scores, names_of
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Row, Source, read_rows
-from offramp.data.splits import SEED
+from offramp.data.units import SEED
 from offramp.graphs.flops import original_flops, served_flops
 from offramp.graphs.spec import EncoderSpec, ExitHeads
 from offramp.progress import bar
 from offramp.runtime import canaries
 from offramp.runtime.backends import BACKENDS, CPU
-from offramp.runtime.bundle import GeneratorBundle, open_bundle
+from offramp.runtime.bundle import AnyBundle, Bundle, GeneratorBundle, read_manifest, reading
 from offramp.runtime.certificate import ClassLoss
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError, look_up
@@ -32,7 +33,7 @@ from offramp.runtime.passage import outcomes
 from offramp.runtime.predictor import Predictor
 from offramp.runtime.schema import Document
 from offramp.runtime.tasks import LABELLED, ONE_LABEL, scores_of
-from offramp.runtime.workers import thread_count
+from offramp.runtime.workers import require_count, thread_count
 
 CONFIDENCE = 0.95
 CHUNK = 256
@@ -76,12 +77,39 @@ def evaluate(
     distance: Given = None,
     check: bool = False,
 ) -> Evaluation | TextEvaluation:
-    device, threads = look_up(BACKENDS, backend, "backend"), thread_count(threads)
-    bundle = open_bundle(root)
-    rows = list(read_rows(data, columns, bundle.info.kind))
-    if isinstance(bundle, GeneratorBundle):
-        return evaluate_texts(bundle, rows, backend, threads, batch_size, distance, check)
+    look_up(BACKENDS, backend, "backend")
+    read_manifest(root)  # before standard input is waited for
+    options = (
+        backend,
+        thread_count(threads),
+        require_count("batch_size", batch_size),
+        distance,
+        check,
+    )
+    data = rereadable(data)
+
+    def of(bundle: AnyBundle) -> Evaluation | TextEvaluation:
+        rows = list(read_rows(data, columns, bundle.info.kind))
+        if isinstance(bundle, GeneratorBundle):
+            return evaluate_texts(bundle, rows, *options)
+        return _evaluate_encoder(bundle, rows, *options)
+
+    return reading(root, of)
+
+
+def _evaluate_encoder(
+    bundle: Bundle,
+    rows: Sequence[Row],
+    backend: str,
+    threads: int,
+    batch_size: int,
+    distance: Given,
+    check: bool,
+) -> Evaluation:
+    """It reads all that it needs of the bundle first, since a writer may replace that meanwhile."""
     info, (policy, certificate) = bundle.info, bundle.target(backend)
+    ledger, heads = bundle.read(bundle.manifest.ledger, Ledger), bundle.read(info.heads, ExitHeads)
+    spec = bundle.read(bundle.manifest.specs["fp32"], EncoderSpec)
     loss = certified_loss(info.task, certificate, distance)
     gold = gold_scores(rows, info.task, info.labels) if info.task in LABELLED else None
     if check and loss.name != certificate.loss:
@@ -90,32 +118,28 @@ def evaluate(
         raise OfframpError(
             "the rows have no labels, and this bundle's promise needs them for --check"
         )
-    predictor = Predictor(bundle, policy, device, threads)
+    predictor = Predictor(bundle, policy, BACKENDS[backend], threads)
     canaries.checked(certificate, predictor, bundle)
     run = _run_both(predictor, CPU.chain(bundle, bundle.reference, threads), loss, rows, batch_size)
 
-    losses, ledger = np.array(run.losses), bundle.read(bundle.manifest.ledger, Ledger)
+    losses = np.array(run.losses)
     lengths, depths, counted = np.array(run.lengths), np.array(run.depths), np.arange(len(rows))
     quality, classes, labels = None, [], [""] * len(rows)
     if gold is not None:
         served, original = (
-            scores_of(np.array(x), info.activation) for x in (run.served, run.original)
+            by_name(scores_of(np.array(x), info.activation), info.labels)
+            for x in (run.served, run.original)
         )
         quality, chosen = _quality(info.task, served, original, gold), original.argmax(1)
         if info.task in ONE_LABEL:
-            parts = Sample(counted, counted, False).by_class(chosen, len(info.labels))
-            classes = class_losses(parts, info.labels, losses)
-            labels = [info.labels[i] for i in chosen]
+            names = names_of(info.labels)
+            parts = Sample(counted, counted, False).by_class(chosen, len(names))
+            classes, labels = class_losses(parts, names, losses), [names[i] for i in chosen]
         if certificate.conditional:
             counted = counted[~np.isnan(gold[:, 0]) & ~differs(info.task, original, gold)]
-    judged = [Judged(rows[i], run.losses[i], labels[i]) for i in counted]
+    judged = [Judged(rows[i], run.losses[i], labels[i]) for i in counted.tolist()]
     changed = int(np.count_nonzero(losses))
-    spec = bundle.read(bundle.manifest.specs["fp32"], EncoderSpec)
-    live = {
-        n: head
-        for n, head in bundle.read(info.heads, ExitHeads).heads.items()
-        if n in certificate.exits
-    }
+    live = {n: head for n, head in heads.heads.items() if n in certificate.exits}
     return Evaluation(
         rows=len(rows),
         loss=loss.name,

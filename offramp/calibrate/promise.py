@@ -31,11 +31,11 @@ def promise(settings: Settings, loss: Loss, splits: Splits) -> str:
 
 def covered_inputs(settings: Settings, splits: Splits) -> str:
     noun = "queries" if settings.top_k else "inputs"
-    inputs = f"{'distinct ' if settings.distinct else ''}{noun} like the calibration rows"
+    inputs = f"{'distinct ' if splits.distinct else ''}{noun} like the calibration rows"
     if settings.conditional:
         inputs += " that the original gets right"
     if splits.unseen_only:
-        inputs += ", other than those that trained its heads"
+        inputs += ", other than those that trained its heads or were set apart for that"
     if settings.worst_in_group:
         return f"groups of {inputs} (a group counts if any of its inputs does)"
     if splits.grouped:
@@ -67,6 +67,17 @@ def row_notes(counts: RowCounts, splits: Splits, max_length: int) -> tuple[str, 
         found.append(
             f"{counts.reused:,} calibration rows were used by an earlier calibration; choosing "
             "among attempts by their outcome voids the promise unless the rows are fresh"
+        )
+    if counts.profiled:
+        found.append(
+            f"{counts.profiled:,} calibration rows drew the curve of a `profile --report`; a "
+            "tolerance that was chosen from that curve is certified only on other rows"
+        )
+    if any(row.merged for row in (*splits.shuffled, *splits.calibration_rows)) and splits.distinct:
+        found.append(
+            "some queries recur with other candidates, and their requests cannot be told apart, so "
+            "each query counts once; to weigh them as traffic does, give each request its own "
+            "`group`, or one row with a list of `documents`"
         )
     if counts.repeated_share > WARN_REPEATS:
         found.append(

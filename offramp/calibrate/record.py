@@ -6,7 +6,9 @@ from typing import Any
 
 from offramp.calibrate.settings import Settings
 from offramp.data.ledger import Ledger
-from offramp.data.splits import SEED, Splits
+from offramp.data.profiled import count_profiled
+from offramp.data.splits import Splits
+from offramp.data.units import SEED
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.canaries import environment
 from offramp.runtime.certificate import RowCounts
@@ -26,6 +28,8 @@ def row_counts(
         set_aside=splits.set_aside,
         reused=ledger.count_reused(splits.calibration_rows),
         repeated_share=splits.repeated_share,
+        redealt=splits.set_aside > 0,
+        profiled=count_profiled(ledger, splits.calibration_rows),
         truncated_share=sum(row.truncated for row in tokens) / len(tokens),
     )
 
@@ -36,7 +40,7 @@ def circumstances(settings: Settings, splits: Splits) -> dict[str, Any]:
         "tolerance": settings.tolerance,
         "confidence": settings.confidence if settings.method == "ltt" else None,
         "conditional": settings.conditional,
-        "distinct": settings.distinct,
+        "distinct": splits.distinct,
         "grouped": splits.grouped,
         "worst_in_group": settings.worst_in_group,
         "unseen_only": splits.unseen_only,

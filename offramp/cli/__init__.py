@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from offramp.cli.commands import cli
-from offramp.runtime.errors import OfframpError
+from offramp.runtime.errors import OfframpError, printable
 
 # The extra that brings each optional module.
 EXTRAS = {
@@ -23,6 +23,7 @@ EXTRAS = {
     "regex": "calibrate",
     "sacrebleu": "calibrate",
     "scipy": "calibrate",
+    "sentence_transformers": "export",
     "torch": "export",
     "transformers": "export",
     "uvicorn": "serve",
@@ -32,7 +33,7 @@ EXTRAS = {
 def main() -> None:
     """Run a command. Whatever the user can put right ends in one line and no traceback."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     log = logging.getLogger("offramp")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
@@ -55,5 +56,5 @@ def main() -> None:
 
 
 def _fail(message: str, code: int = 1) -> NoReturn:
-    click.echo(f"Error: {' '.join(message.split())}", err=True)
+    click.echo(f"Error: {printable(' '.join(message.split()))}", err=True)
     sys.exit(code)

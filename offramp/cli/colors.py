@@ -1,9 +1,8 @@
 """Generated text for a terminal, with each token coloured by the layer that it left at."""
 
-import unicodedata
-
 import click
 
+from offramp.runtime.errors import printable
 from offramp.runtime.generation.writer import Generation, Writer
 
 EARLY_TO_LATE = (46, 82, 118, 154, 190, 226, 220, 214, 208)  # green to orange, of 256 colours
@@ -17,7 +16,7 @@ def colored(writer: Writer, result: Generation) -> str:
     pieces = writer.prompter.pieces(result.token_ids)
     depths = (*result.exit_layers, result.exit_layers[-1])
     text = "".join(
-        _styled(_printable(piece), depth, writer.info.num_layers)
+        _styled(printable(piece, kept="\n\t"), depth, writer.info.num_layers)
         for piece, depth in zip(pieces, depths, strict=True)
         if piece
     )
@@ -29,10 +28,3 @@ def _styled(text: str, depth: int, layers: int) -> str:
     if depth == layers:
         return text
     return click.style(text, fg=EARLY_TO_LATE[(depth - 1) * len(EARLY_TO_LATE) // (layers - 1)])
-
-
-def _printable(text: str) -> str:
-    """A model can copy its input, so a control character in it must not steer the terminal."""
-    return "".join(
-        repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text
-    )

@@ -133,7 +133,7 @@ def evaluate(
     from offramp.cli.report import describe_evaluation
 
     found = evaluate.evaluate(bundle, data, columns, **options.given(settings))
-    click.echo(found.model_dump_json(indent=2) if as_json else describe_evaluation(found))
+    click.echo(_json(found) if as_json else describe_evaluation(found))
     if found.check and found.check.alarmed:
         sys.exit(ALARM)
 
@@ -172,7 +172,7 @@ def profile(
     from offramp.profile import job
 
     found = job.profile(bundle, data, columns, **options.given(settings))
-    click.echo(found.model_dump_json(indent=2) if as_json else describe_profile(found))
+    click.echo(_json(found) if as_json else describe_profile(found))
 
 
 @cli.command()
@@ -202,13 +202,18 @@ def build(bundle: Path, **settings: Any) -> None:
 def inspect(bundle: Path, as_json: bool) -> None:
     """Check BUNDLE's files, and show its model and certificates."""
     from offramp.cli.report import bundle_as_json, describe_bundle
-    from offramp.runtime.bundle import open_bundle
+    from offramp.runtime.bundle import reading
 
-    opened = open_bundle(bundle)
-    click.echo(json.dumps(bundle_as_json(opened), indent=2) if as_json else describe_bundle(opened))
+    found = reading(bundle, bundle_as_json if as_json else describe_bundle)
+    click.echo(json.dumps(found, indent=2) if as_json else found)
 
 
 cli.add_command(serve)
+
+
+def _json(found: Any) -> str:
+    """In ASCII, since JSON leaves some control characters as they are."""
+    return str(found.model_dump_json(indent=2, ensure_ascii=True))
 
 
 def _summarize(root: Path, backend: str | None) -> None:

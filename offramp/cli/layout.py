@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from offramp.runtime.errors import printable
+
 BAR_WIDTH = 30
 
 
 def table(lines: Iterable[tuple[str, str]]) -> str:
-    return "\n".join(f"  {name:<13} {text}".rstrip() for name, text in lines)
+    return "\n".join(f"  {printable(name):<13} {printable(text)}".rstrip() for name, text in lines)
 
 
 def exits_after(depths: Sequence[int]) -> str:

@@ -45,7 +45,7 @@ distance = click.option(
 
 
 def data(required: bool = True) -> Callable[[Command], Command]:
-    formats = "JSONL, CSV, TSV, TXT or Parquet, also gzipped; or a folder of images."
+    formats = "JSON, CSV, TSV, TXT or Parquet, also gzipped; a folder of images; or - for stdin."
     return click.option("--data", type=PATH, metavar="FILE", required=required, help=formats)
 
 

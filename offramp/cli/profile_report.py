@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from offramp.cli.layout import BAR_WIDTH, exit_bars, table
 from offramp.profile.schema import SERVED, Profile, Run
+from offramp.runtime.errors import printable
 
 
 def describe_profile(found: Profile) -> str:
@@ -20,7 +21,7 @@ def describe_profile(found: Profile) -> str:
         "Exits\n" + table(exit_bars(found.exits)),
         "\n".join(found.notes),
     ]
-    return "\n\n".join(filter(None, parts))
+    return printable("\n\n".join(filter(None, parts)), kept="\n")
 
 
 def _run(run: Run) -> str:

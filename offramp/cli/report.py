@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from offramp.cli import text_report
 from offramp.cli.layout import exit_bars, exits_after, table, verdict
 from offramp.runtime.bundle import AnyBundle, GeneratorBundle
+from offramp.runtime.errors import printable
 from offramp.runtime.schema import ModelInfo
 from offramp.runtime.tasks import TASKS
 
@@ -87,7 +88,7 @@ def describe_target(bundle: AnyBundle, backend: str) -> str:
         ("Rows", f"{rows.fit:,} fit, {rows.tune:,} tune, {rows.calibration:,} calibration"),
         *(("Warning", note) for note in certificate.notes),
     ]
-    return f"{certificate.promise}\n{table(lines)}"
+    return f"{printable(certificate.promise)}\n{table(lines)}"
 
 
 def bundle_as_json(bundle: AnyBundle) -> dict[str, Any]:

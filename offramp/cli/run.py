@@ -12,7 +12,9 @@ from typing import Any, cast
 import click
 
 from offramp.cli.colors import colored, legend
-from offramp.data.rows import Row, queries, read_rows
+from offramp.data.queries import queries
+from offramp.data.records import usable
+from offramp.data.rows import Row, read_pairs, read_rows
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.writer import Writer
 from offramp.runtime.inputs import parse_input
@@ -29,8 +31,10 @@ def rows_of(
     data: Path | None,
     columns: Mapping[str, str],
 ) -> Iterator[Row]:
+    if data is not None and kind == "queries":
+        return queries(read_pairs(data, columns))
     if data is not None:
-        return read_rows(data, columns, kind)
+        return read_rows(data, {"group": ""} | dict(columns), kind)
     given = enumerate(zip(cycle(texts), pairs, strict=False) if pairs else texts, 1)
     each = True if kind == "queries" else kind
     rows = (Row(parse_input(item, each, f"TEXT {n}"), f"TEXT {n}") for n, item in given)
@@ -48,7 +52,8 @@ def print_answers(
         return
     ranks = model._info.task == "reranking"
     for name, fields in _by_pair(answered) if ranks else ((x.id, r.to_dict()) for x, r in answered):
-        click.echo(json.dumps(({} if name is None else {"id": name}) | fields, default=str))
+        named = {} if usable(name, "the id (--column id= ignores it)") is None else {"id": name}
+        click.echo(json.dumps(named | fields, default=str))
 
 
 def _answered(

@@ -27,6 +27,9 @@ AUDIT = {"audit": "share", "on_alarm": "on_alarm", "audit_state": "state", "dist
 @click.option("--max-body", type=options.COUNT, help="Bytes a request.  [default: 2000000]")
 @click.option("--max-rows", type=options.COUNT, help="Inputs a request.  [default: 256]")
 @click.option(
+    "--max-tokens", type=options.COUNT, help="Tokens read a request.  [default: 262144 or more]"
+)
+@click.option(
     "--max-new-tokens", type=options.COUNT, help="The most to ask for.  [default: as certified]"
 )
 @click.option("--timeout", type=SECONDS, help="Seconds for an answer.  [default: 30]")

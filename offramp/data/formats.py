@@ -1,50 +1,54 @@
-"""File formats. Each reader streams records as (line number, {column: value})."""
+"""Where rows come from. Each reader streams records, with their places for messages."""
 
-import csv
-import gzip
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain, islice, product
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from offramp.data.delimited import HEADER_WITHIN, SEPARATORS, cells_of, find_header, read_table
+from offramp.data.lines import STDIN, Piped, name_of, opened, pieces, whole_lines
+from offramp.data.records import Records, Unusable, Wanted, record_of
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import MAX_CHARACTERS
+from offramp.runtime.tables import normalized
 
-Records = Iterator[tuple[int, dict[str, Any]]]
+Source = Path | Sequence[Any]  # a file, standard input, a folder of images, or the rows themselves
+Placed = Iterator[tuple[str, dict[str, Any]]]
+Reader = Callable[[str, Iterator[str], Wanted], Placed]  # of a text's name and its `pieces`
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
-SEPARATORS = ",;\t|"
-HEADER_WITHIN = 30  # lines; what stands above the header is a title
-MAX_LINE = 16 * MAX_CHARACTERS  # two texts of the limit, with every character escaped
+MAX_ARRAY = 500_000_000  # characters of a JSON array, which is read whole
+LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{"\]])')
 
 
-def records(
-    source: Path | Sequence[Any], text_columns: Sequence[str]
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with its place, for messages. Column names come back `normalized`.
-
-    `text_columns` are the names that the input may have, the usual one first.
-    """
-    if not isinstance(source, Path):
-        for number, row in enumerate(source):
-            yield f"row {number}", _given(row, text_columns[0], f"row {number}")
-    elif source.is_dir() and "image" in text_columns and (pictures := _pictures(source)):
+def records(source: Source, wanted: Wanted) -> Placed:
+    """Column names come back `normalized`, and blank rows are skipped."""
+    if isinstance(source, Piped) or source == STDIN:
+        parts = iter(source) if isinstance(source, Piped) else pieces(STDIN)
+        yield from _piped(name_of(STDIN), parts, wanted)
+    elif not isinstance(source, Path):
+        yield from ((f"row {n}", _given(row, wanted)) for n, row in enumerate(source))
+    elif source.is_dir() and "image" in wanted.inputs and (pictures := _pictures(source)):
         for path in pictures:
             yield str(path), {"image": path.absolute(), "id": path.relative_to(source).as_posix()}
     else:
-        unit = "row" if ".parquet" in source.name.lower() else "line"
-        for number, record in _of_file(source, text_columns):
-            yield f"{source}, {unit} {number}", record
+        yield from _of_file(source, wanted)
 
 
-def _given(row: Any, name: str, where: str) -> dict[str, Any]:
+def rereadable(source: Source) -> Source:
+    return Piped(pieces(STDIN)) if source == STDIN else source
+
+
+def _given(row: Any, wanted: Wanted) -> dict[str, Any]:
     if isinstance(row, Mapping):
-        return _named(list(map(str, row)), list(row.values()), where)
+        return record_of(row, row.values())
     if isinstance(row, tuple | list) and len(row) == 2:
-        return {name: row[0], "text_pair": row[1]}
-    return {"image" if isinstance(row, bytes | Path) or hasattr(row, "getexif") else name: row}
+        return {wanted.inputs[0]: row[0], "text_pair": row[1]}
+    is_image = isinstance(row, bytes | Path) or hasattr(row, "getexif")
+    return {"image" if is_image else wanted.inputs[0]: row}
 
 
 def _pictures(folder: Path) -> list[Path]:
@@ -54,146 +58,131 @@ def _pictures(folder: Path) -> list[Path]:
     )
 
 
-def _of_file(path: Path, text_columns: Sequence[str]) -> Records:
-    """Blank rows are skipped."""
+def _of_file(path: Path, wanted: Wanted) -> Placed:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if not path.is_file():
         raise OfframpError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
-    if suffix not in FORMATS:
-        raise OfframpError(f"{path}: unknown file type; expected {', '.join(FORMATS)}, or .gz")
+    if suffix not in (known := [*OF_TEXT, ".parquet"]):
+        raise OfframpError(f"{path}: unknown file type; expected {', '.join(known)}, or .gz")
     try:
-        yield from FORMATS[suffix](path, text_columns)
-    except UnicodeDecodeError:
-        raise OfframpError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        if suffix == ".parquet":
+            yield from _placed(f"{path}, row", _parquet(path, wanted))
+        else:
+            yield from OF_TEXT[suffix](str(path), pieces(path), wanted)
     except (OSError, EOFError, zlib.error) as error:
         raise OfframpError(f"{path}: cannot read it: {error}") from None
 
 
-def normalized(column: str) -> str:
-    return "_".join(column.casefold().replace("-", " ").split())
+def _placed(place: str, numbered: Records) -> Placed:
+    return ((f"{place} {number}", record) for number, record in numbered)
 
 
-def _open(path: Path, mode: str, **options: Any) -> IO[Any]:
-    opener: Callable[..., IO[Any]] = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, mode, **options)
+def _peek(parts: Iterator[str]) -> tuple[list[str], Iterator[str]]:
+    """The first lines, and all of them."""
+    top = list(islice(parts, HEADER_WITHIN))
+    return top, chain(top, parts)
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with _open(path, "rt", encoding="utf-8-sig") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
-            if len(line) == MAX_LINE:
-                raise OfframpError(f"{path}, line {number}: over {MAX_LINE:,} characters long")
-            yield line
+def _piped(name: str, parts: Iterator[str], wanted: Wanted) -> Placed:
+    """There is no extension, so the first lines say what it is."""
+    top, parts = _peek(parts)
+    if LOOKS_LIKE_JSON.match("".join(top)):
+        return _json(name, parts, wanted)
+    first = [line for line in top if line.strip()][:1]
+    if find_header(name, first, wanted, ","):
+        return _table(",", name, parts, wanted)
+    return _txt(name, parts, wanted, SEPARATORS)
 
 
-def _txt(path: Path, text_columns: Sequence[str]) -> Records:
-    for number, line in enumerate(_lines(path), 1):
-        if line.strip():
-            yield number, {text_columns[0]: line.removesuffix("\n")}
+def _txt(name: str, parts: Iterator[str], wanted: Wanted, separators: str = "\t") -> Placed:
+    """A text a line. But spreadsheets give their tab-separated files this extension too."""
+    top, parts = _peek(parts)
+    if separator := next((each for each in separators if _has_columns(top, each, wanted)), None):
+        return _table(separator, name, parts, wanted)
+    lines = enumerate(whole_lines(name, parts), 1)
+    texts = ((n, {wanted.inputs[0]: line.removesuffix("\n")}) for n, line in lines if line.strip())
+    return _placed(f"{name}, line", texts)
 
 
-def _jsonl(path: Path, text_columns: Sequence[str]) -> Records:
-    for number, line in enumerate(_lines(path), 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            raise OfframpError(f"{path}, line {number}: not valid JSON ({cause})") from None
-        if not isinstance(record, dict):
-            raise OfframpError(f"{path}, line {number}: expected one JSON object a line")
-        yield number, _named(list(record), list(record.values()), f"{path}, line {number}")
+def _has_columns(top: Sequence[str], separator: str, wanted: Wanted) -> bool:
+    """A header names the input, or most lines are divided as no prose is."""
+    lines = [line for line in top if line.strip(separator + " \n")]
+    rows = [cells_of(line, separator) for line in lines]
+    if any(len(cells) > 1 and {*map(normalized, cells)} & {*wanted.inputs} for cells in rows[:1]):
+        return True
+    if separator == "\t":
+        return sum(separator in line.strip() for line in lines) > max(1, len(lines) / 2)
+    alike = len(rows) > 1 and len({len(cells) for cells in rows}) == 1 and len(rows[0]) > 1
+    return alike and separator + " " not in lines[0]
 
 
-def _table(path: Path, text_columns: Sequence[str]) -> Records:
-    csv.field_size_limit(MAX_LINE)
-    lines = _lines(path)
-    top = list(islice(lines, HEADER_WITHIN))
-    if not "".join(top).strip():
+def _table(usual: str, name: str, parts: Iterator[str], wanted: Wanted) -> Placed:
+    return _placed(f"{name}, line", read_table(name, whole_lines(name, parts), wanted, usual))
+
+
+def _json(name: str, parts: Iterator[str], wanted: Wanted) -> Placed:
+    """One array of rows, or an object on each line."""
+    top, parts = _peek(parts)
+    if "".join(top).lstrip().startswith("["):
+        rows = enumerate(_parsed(_joined(name, parts), name), 1)
+        yield from ((f"{name}, item {n}", _given(row, wanted)) for n, row in rows)
         return
-    above, separator = _find_header(path, top, text_columns)
-    reader = csv.reader(
-        chain(top[above:], lines), delimiter=separator, strict=True, skipinitialspace=True
-    )
-    number = above + 1
+    for number, line in enumerate(whole_lines(name, parts), 1):
+        if line.strip():
+            if not isinstance(row := _parsed(line.rstrip(), name, number), dict):
+                raise OfframpError(f"{name}, line {number}: expected one JSON object a line")
+            yield f"{name}, line {number}", record_of(row, row.values())
+
+
+def _joined(name: str, parts: Iterator[str]) -> str:
+    kept, size = [], 0
+    for part in parts:
+        kept.append(part)
+        if (size := size + len(part)) > MAX_ARRAY:
+            raise OfframpError(
+                f"{name}: a JSON array may have {MAX_ARRAY:,} characters; write one object a line"
+            )
+    return "".join(kept)
+
+
+def _parsed(text: str, name: str, first_line: int = 1) -> Any:
     try:
-        header = next(reader)
-        width = max(i for i, name in enumerate(header, 1) if name.strip())
-        number = above + reader.line_num + 1
-        for cells in reader:
-            where = f"{path}, line {number}"
-            # Files that were joined end to end repeat their header.
-            if "".join(cells).strip() and not (width > 1 and cells == header):
-                if len(cells) < width or "".join(cells[len(header) :]).strip():
-                    raise OfframpError(
-                        f"{where}: {len(cells)} field(s) under a header of {width}; put quotes "
-                        f"around text that holds {separator!r} or a line break"
-                    )
-                if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-                    raise csv.Error("a quote seems to run over several rows")
-                yield number, _named(header, cells, where)
-            number = above + reader.line_num + 1
-    except csv.Error as error:
-        raise OfframpError(
-            f"{path}, line {number}: broken quoting ({error}); a field that starts with a quote "
-            "must end with one, and double any inside"
-        ) from None
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        number, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise OfframpError(f"{name}, line {number}: not valid JSON ({cause})") from None
 
 
-def _find_header(path: Path, top: list[str], text_columns: Sequence[str]) -> tuple[int, str]:
-    """The first line that names the text column, and the separator under which it does."""
-    usual = "\t" if ".tsv" in path.name.lower() else ","
-    start = next(index for index, line in enumerate(top) if line.strip())
-    first = top[start].strip()
-    for text_column in text_columns:
-        for index, separator in product(range(start, len(top)), usual + SEPARATORS):
-            *above, names = (_filled_cells(line, separator) for line in top[start : index + 1])
-            if text_column in map(normalized, names):
-                # Right below lines that are as full, the name is a value, as in kind=text.
-                if above and all(above) and len(above[0]) >= len(names) > 1:
-                    break
-                return index, separator
-    raise OfframpError(
-        f"{path} has no column {text_columns[0]!r}; its first line is {first[:80]!r}. "
-        f"Name the column with --column {'image' if text_columns == ['image'] else 'text'}=NAME"
-    )
-
-
-def _filled_cells(line: str, separator: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    return [cell for cell in cells if cell.strip()]
-
-
-def _parquet(path: Path, text_columns: Sequence[str]) -> Records:
+def _parquet(path: Path, wanted: Wanted) -> Records:
     try:
         import pyarrow.parquet
     except ImportError:
         raise OfframpError(f"reading {path} needs offramp's `parquet` extra (pyarrow)") from None
-    with _open(path, "rb") as file:
+
+    def values(name: str, column: Any) -> list[Any]:
+        if normalized(name) not in {*wanted.inputs, *wanted.others}:
+            return [None] * len(column)
         try:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
-            for number, row in enumerate((r for b in batches for r in b.to_pylist()), 1):
-                yield number, _named(list(row), list(row.values()), str(path))
+            return list(column.to_pylist())
+        except (ValueError, OverflowError) as error:  # such as a time that Python cannot hold
+            return [Unusable(f"cannot read the column {name!r}: {error}")] * len(column)
+
+    with opened(path, "rb") as file:
+        try:
+            number = 0
+            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1024):
+                names = batch.schema.names
+                for row in zip(*map(values, names, batch.columns), strict=True):
+                    yield (number := number + 1), record_of(names, row)
         except pyarrow.ArrowException as error:
             raise OfframpError(f"{path}: cannot read it as Parquet: {error}") from None
 
 
-def _named(columns: list[str], values: list[Any], where: str) -> dict[str, Any]:
-    record: dict[str, Any] = {}
-    for column, value in zip(map(normalized, columns), values, strict=False):
-        if column in record and column:
-            raise OfframpError(f"{where}: two columns are named {column!r}")
-        record[column] = value
-    return record
-
-
-FORMATS: dict[str, Callable[[Path, Sequence[str]], Records]] = {
-    ".jsonl": _jsonl,
-    ".ndjson": _jsonl,
-    ".json": _jsonl,
-    ".csv": _table,
-    ".tsv": _table,
+OF_TEXT: dict[str, Reader] = {
+    ".jsonl": _json,
+    ".ndjson": _json,
+    ".json": _json,
+    ".csv": partial(_table, ","),
+    ".tsv": partial(_table, "\t"),
     ".txt": _txt,
-    ".parquet": _parquet,
 }

@@ -10,28 +10,46 @@ from typing import Any
 
 import numpy as np
 
+from offramp.data.records import usable
 from offramp.data.rows import Row
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
 
 _IGNORE = "(--column label= ignores the labels)"
+_TRUTH = {"false": "0", "true": "1"}
 _STRING = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
 _LIST = re.compile(rf"\s*\[\s*(?:(?:{_STRING})[\s,]*+)*+\]\s*")
 
 
 def gold_scores(rows: Sequence[Row], task: str, labels: Sequence[str]) -> Array:
-    """[rows, labels]: the scores of a model that is always right. NaN where a row has no label."""
+    """[rows, names]: the scores of a model that is always right. NaN where a row has no label.
+
+    Classes with one name are one column, as in `by_name`.
+    """
     gold = np.zeros((len(rows), len(labels)))
     for scores, row in zip(gold, rows, strict=True):
-        if row.label is None:
+        if usable(row.label, f"{row.where} {_IGNORE}") is None:
             scores[:] = np.nan
         elif task == "regression":
             scores[0] = _number(row)
-        elif task == "classification":
-            scores[_index(row.label, labels, row)] = 1
-        else:
+        elif task == "multi-label":
             scores[[_index(name, labels, row) for name in _label_set(row, labels)]] = 1
-    return gold
+        else:
+            scores[_index(row.label, labels, row)] = 1
+    return by_name(gold, labels)
+
+
+def by_name(scores: Array, labels: Sequence[str]) -> Array:
+    """[rows, labels] to [rows, names]. Results show only names, and ImageNet has two cranes."""
+    places = {name: place for place, name in enumerate(names_of(labels))}
+    merged = np.full((len(places), len(scores)), -np.inf)
+    with np.errstate(invalid="ignore"):
+        np.maximum.at(merged, [places[label] for label in labels], scores.T)
+    return merged.T
+
+
+def names_of(labels: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(labels))
 
 
 def _number(row: Row) -> float:
@@ -49,28 +67,35 @@ def _label_set(row: Row, labels: Sequence[str]) -> list[Any]:
     if not isinstance(found, list):
         parts = [found] if found in labels else re.split("[,;|]", str(found).strip("[]"))
         found = [part.strip(" '\"") for part in parts if part.strip()]
-    flags = [str(value).removesuffix(".0") for value in found]
+    flags = [_position(value) for value in found]
     if len(flags) == len(labels) and set(flags) <= {"0", "1"}:
         return [name for name, flag in zip(labels, flags, strict=True) if flag == "1"]
     return list(found)
 
 
 def _index(value: Any, labels: Sequence[str], row: Row) -> int:
-    """By name, then by name in any letter case, then by position."""
+    """By name, then by name in any letter case, then by position. Of two labels, True is 1."""
     name = str(value).strip()
     if name in labels:
         return labels.index(name)
     name = name.casefold().removesuffix(".0")
+    position = _position(name) if len(labels) == 2 else name
     for spellings in ([x.casefold() for x in labels], [str(i) for i in range(len(labels))]):
-        if name in spellings:
-            return spellings.index(name)
+        for spelled in (name, position):
+            if spelled in spellings:
+                return spellings.index(spelled)
     known = ", ".join(labels[:10]) + (", ..." if len(labels) > 10 else "")
     raise OfframpError(f"{row.where}: label {value!r} is not among the model's: {known} {_IGNORE}")
 
 
+def _position(value: Any) -> str:
+    written = str(value).strip().casefold().removesuffix(".0")
+    return _TRUTH.get(written, written)
+
+
 def references_of(row: Row) -> tuple[str, ...]:
     """A list, one text, or a list written into a cell as JSON or as pandas does."""
-    found = row.references
+    found = usable(row.references, row.where)
     if isinstance(found, str) and _LIST.fullmatch(found):
         try:
             found = json.loads(found)

@@ -1,40 +1,46 @@
 """Rows of a data file, under offramp's field names."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from offramp.data.formats import normalized, records
+from offramp.data.formats import Source, records
+from offramp.data.lines import name_of
+from offramp.data.queries import requests
+from offramp.data.records import Wanted, record_of, usable
+from offramp.data.row import Row
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import Query, Text, parse_input
+from offramp.runtime.inputs import PAIR_NAMES, Query, Text, parse_input
 from offramp.runtime.schema import Kind
+from offramp.runtime.tables import normalized, table_of
+
+__all__ = ["Row", "Source", "kind_of", "parse_columns", "read_pairs", "read_rows", "source_of"]
 
 FIELDS = ("text", "text_pair", "image", "label", "references", "group", "id")
 # Read in place of the first two from a file that has no `text`.
-QUESTION = {"question": "text", "context": "text_pair"}
+ALIASES = {
+    name: field
+    for first, seconds in PAIR_NAMES.items()
+    for field, names in (("text", [first]), ("text_pair", seconds))
+    for name in names
+    if name != field
+}
 
-Source = Path | Sequence[Any]  # a file, a folder of images, or the rows themselves
 
-
-@dataclass(frozen=True, slots=True)
-class Row:
-    input: Any  # a Text, a Query or a Picture
-    where: str  # file and line, for messages
-    label: Any = None
-    group: str | None = None
-    id: Any = None
-    references: Any = None
-    copies: int = 1  # rows of the file that this one stands for
-    members: tuple[tuple[int, Any], ...] = ()  # of a query: each document's place and id
-
-    @property
-    def key(self) -> tuple[str, str]:
-        """Equal for rows that give the model the same input."""
-        key: tuple[str, str] = self.input.key
-        return key
+def source_of(data: Any) -> Source:
+    """What `offramp.api` takes: a path, a table, or rows."""
+    if isinstance(data, str | os.PathLike):
+        return Path(data)
+    if (table := table_of(data)) is not None:
+        names, columns = [name for name, _ in table], (column for _, column in table)
+        return [record_of(names, row) for row in zip(*columns, strict=True)]
+    if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
+        raise OfframpError(
+            f"expected a path, a list of rows or a table of columns, got {type(data).__name__}"
+        )
+    return list(data)
 
 
 def parse_columns(assignments: Sequence[str]) -> dict[str, str]:
@@ -42,11 +48,11 @@ def parse_columns(assignments: Sequence[str]) -> dict[str, str]:
     columns = {}
     for assignment in assignments:
         field, equals, column = assignment.partition("=")
-        role = QUESTION.get(field, field)
+        role = ALIASES.get(field, field)
         if not equals or role not in FIELDS or (role, column) == ("text", ""):
             raise OfframpError(
                 f"--column takes FIELD=COLUMN with a field among "
-                f"{', '.join([*FIELDS, *QUESTION])}; got {assignment!r}"
+                f"{', '.join([*FIELDS, *ALIASES])}; got {assignment!r}"
             )
         columns[field] = normalized(column)
     return columns
@@ -57,59 +63,25 @@ def read_rows(
 ) -> Iterator[Row]:
     """Stream a file's rows. With a `kind`, each must be of it."""
     if kind == "queries":
-        yield from queries(read_rows(source, columns, True))
+        yield from requests(read_pairs(source, columns))
         return
-    usual = {"text_pair": "context"} if "question" in columns else {}
-    columns = {QUESTION.get(field, field): column for field, column in columns.items()}
-    names = {field: field for field in FIELDS} | usual | columns
-    names = {field: name for field, name in names.items() if name}
-    main = "image" if kind == "images" or (kind is None and columns.get("image")) else "text"
-    wanted = [names.get(main, main)]
-    if main == "text" and main not in columns:
-        wanted += ["question", "image"] if kind is None else ["question"]
-    empty, folder = True, source.parent if isinstance(source, Path) else Path()
-    for where, record in records(source, wanted):
-        if empty and wanted[0] not in record:
-            if "question" in wanted and "question" in record:
-                names |= {field: name for name, field in QUESTION.items() if field not in columns}
-            elif "image" in wanted and "image" in record:
-                main = "image"
-        # A column that was asked for by name must exist; a later row may leave it out.
-        for field in names.keys() & ({main, *columns} if empty else {main}):
-            if names[field] not in record:
-                raise OfframpError(
-                    f"{where}: no column {names[field]!r} among {', '.join(record) or 'none'}. "
-                    f"Name the column with --column {field}=NAME"
-                )
-        empty = False
-        # pandas writes a missing value as NaN.
-        fields = {field: record.get(name) for field, name in names.items()}
-        fields = {field: x for field, x in fields.items() if not (isinstance(x, float) and x != x)}
-        given = (
-            _picture(fields.get(main), folder, where)
-            if main == "image"
-            else _texts(fields, where, kind)
-        )
-        yield _row(given, fields, where)
-    if empty:
-        raise OfframpError(f"{source if isinstance(source, Path) else 'the data'} has no rows")
+    folder = source.parent if isinstance(source, Path) else Path()
+    for where, main, fields in _fields(source, columns, kind):
+        if main == "image":
+            yield _row(_picture(usable(fields.get(main), where), folder, where), fields, where)
+        else:
+            yield _row(_texts(fields, where, kind), fields, where)
 
 
-def queries(pairs: Iterable[Row]) -> Iterator[Row]:
-    """A query's candidates are the rows with its text and group, wherever they stand."""
-    gathered: dict[tuple[str | None, str], list[tuple[int, Row]]] = defaultdict(list)
-    for place, row in enumerate(pairs):
-        gathered[row.group, row.input.text].append((place, row))
-    groups = [group for group, _ in gathered if group is not None]
-    related = len(set(groups)) < len(groups)  # or else a group only names its query
-    for (group, text), members in gathered.items():
-        where, documents = members[0][1].where, [row.input.text_pair for _, row in members]
-        yield Row(
-            parse_input((text, documents), "queries", where),
-            where,
-            group=group if related else None,
-            members=tuple((place, row.id) for place, row in members),
-        )
+def read_pairs(source: Source, columns: Mapping[str, str]) -> Iterator[Row]:
+    """A reranker's rows, each of a query and one document. A list of documents gives several."""
+    for where, _, fields in _fields(source, columns, True):
+        listed = isinstance(second := usable(fields.get("text_pair"), where), list | tuple)
+        if listed and not second:
+            raise OfframpError(f"{where}: the list of documents is empty")
+        for document in second if listed else [second]:
+            pair = _texts(fields | {"text_pair": document}, where, True)
+            yield replace(_row(pair, fields, where), listed=listed)
 
 
 def kind_of(rows: Sequence[Row]) -> Kind:
@@ -122,10 +94,62 @@ def kind_of(rows: Sequence[Row]) -> Kind:
     return kind
 
 
+def _fields(
+    source: Source, columns: Mapping[str, str], kind: Kind | None
+) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each record's place, the field that is its input, and its values by field."""
+    asked = {ALIASES.get(field, field): column for field, column in columns.items()}
+    main = "image" if kind == "images" or (kind is None and asked.get("image")) else "text"
+    inputs: tuple[str, ...] = (asked.get(main) or main,)
+    if main == "text" and main not in asked:
+        inputs = (*PAIR_NAMES, *["image"] * (kind is None))
+    others = frozenset({*FIELDS, *ALIASES, *asked.values()} - {*inputs, ""})
+    names: dict[str, str] = {}
+    for where, record in records(source, Wanted(inputs, others, bool(asked.get(main)))):
+        required = [main]
+        if not names:  # a column that was asked for by name must exist; a later row may lack it
+            found = next((name for name in inputs if name in record), inputs[0])
+            main = "image" if found == "image" and "image" in inputs else main
+            names = _names(record, main, found, columns, asked)
+            required = [main, *(field for field in asked if field in names)]
+        for field in required:
+            if names[field] not in record:
+                raise OfframpError(
+                    f"{where}: no column {names[field]!r} among {', '.join(record) or 'none'}. "
+                    f"Name the column with --column {field}=NAME"
+                )
+        fields = {field: record.get(name) for field, name in names.items()}
+        # pandas writes a missing value as NaN.
+        yield (
+            where,
+            main,
+            {k: x for k, x in fields.items() if not (isinstance(x, float) and x != x)},
+        )
+    if not names:
+        raise OfframpError(f"{name_of(source)} has no rows")
+
+
+def _names(
+    record: Mapping[str, Any],
+    main: str,
+    found: str,
+    columns: Mapping[str, str],
+    asked: Mapping[str, str],
+) -> dict[str, str]:
+    """The column of each field. That of the second text goes with the name of the first."""
+    first = next((name for name in PAIR_NAMES if name in columns), found)
+    seconds = (*PAIR_NAMES.get(first, ()), "text_pair")
+    second = next((name for name in seconds if name in record), seconds[0])
+    names = {field: field for field in FIELDS} | {"text_pair": second} | dict(asked) | {main: found}
+    return {field: name for field, name in names.items() if name}
+
+
 def _texts(fields: dict[str, Any], where: str, kind: Kind | None) -> Any:
-    text, text_pair = (_text(fields.get(name)) for name in ("text", "text_pair"))
+    text, text_pair = (_text(usable(fields.get(name), where)) for name in ("text", "text_pair"))
     if text is None:
         raise OfframpError(f"{where}: the text is null")
+    if kind is None and isinstance(text_pair, list):
+        raise OfframpError(f"{where} has a list of documents, which needs --task reranking")
     return parse_input((text, text_pair), text_pair is not None if kind is None else kind, where)
 
 
@@ -138,7 +162,8 @@ def _picture(value: Any, folder: Path, where: str) -> Any:
 
 
 def _row(given: Any, fields: dict[str, Any], where: str) -> Row:
-    label, group = fields.get("label"), fields.get("group")
+    """A label, an id or references that cannot be read are refused only where they are used."""
+    label, group = fields.get("label"), usable(fields.get("group"), where)
     return Row(
         given,
         where,

@@ -1,26 +1,20 @@
-"""Disjoint, seeded splits: fit the heads, tune the search, calibrate.
-
-Rows are dealt in units. A unit is a group where the file has them, and otherwise one row.
-"""
+"""Disjoint, seeded splits: fit the heads, tune the search, calibrate."""
 
 import math
-import random
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 
-from offramp.data.ledger import Ledger
+from offramp.data.ledger import Deal, Ledger
+from offramp.data.leftover import leftover, unseen
 from offramp.data.rows import Row
+from offramp.data.units import Unit, are_groups, rows_of, shuffled_units, without
 from offramp.runtime.errors import OfframpError
 
-SEED = 0  # not an option: trying seeds until one passes would void the promise
 SHARES = {"fit": 10, "tune": 3, "calibration": 7}
 FEWEST = {"fit": 40, "tune": 12}
 MOST = {"tune": 1_500, "calibration": 10_000}  # beyond these, time grows and little else
 MOST_DECODED = {"tune": 400, "calibration": 2_000}  # a generator decodes them for each candidate
-
-Unit = list[Row]
 
 
 @dataclass(frozen=True)
@@ -31,14 +25,35 @@ class Splits:
     set_aside: int
     repeated_share: float  # among the calibration rows
     unseen_only: bool  # they stand only for inputs that the heads were not fitted on
+    distinct: bool  # each input counts once
+    shuffled: list[Row]  # all of `--data` in the order of the deal, with what was set aside
 
     @property
     def calibration_rows(self) -> list[Row]:
-        return _rows(self.calibration)
+        return rows_of(self.calibration)
 
     @property
     def grouped(self) -> bool:
-        return _grouped(self.calibration)
+        return are_groups(self.calibration)
+
+    def recorded(self, ledger: Ledger, used: int) -> Ledger:
+        """The ledger of an export whose heads learned from the first `used` fit rows.
+
+        Rows that were set aside between those count as spent too. Otherwise the rest of the file
+        would hold all of its frequent inputs and only some of its rare ones.
+        """
+        fit = self.fit[:used]
+        places = {id(row): place for place, row in enumerate(self.shuffled)}
+        stretch = self.shuffled[places[id(fit[0])] : places[id(fit[-1])] + 1]
+        trained = set(map(id, fit))
+        skipped = [row for row in stretch if id(row) not in trained]
+        deal = Deal(
+            fingerprint=ledger.fingerprint(ledger.copies(self.shuffled)),
+            distinct=self.distinct,
+            skipped=ledger.copies(skipped),
+            skipped_groups=ledger.groups(skipped),
+        )
+        return ledger.with_fit(fit, deal)
 
 
 def split(
@@ -52,15 +67,18 @@ def split(
     most_rows: Mapping[str, int] = MOST,
 ) -> Splits:
     """`needed` is the fewest calibration units that could pass. A `ledger` means no fitting."""
-    pool, given = (_units(rows, distinct) for rows in (data, calibration_data or []))
-    before, unseen_only = len(_rows(pool + given)), False
-    if ledger is not None:
-        pool, unseen_only = _unfitted(pool, ledger, fresh)
-        if calibration_data is not None:
-            given, unseen_only = _unfitted(given, ledger, fresh)
-    taken = {mark for row in _rows(given) for mark in (row.key, row.group)} - {None}
-    pool = _keeping(pool, lambda row: row.key not in taken and row.group not in taken)
-    set_aside = before - len(_rows(pool + given))
+    # A query whose requests cannot be told apart is one draw, so every other must be one too.
+    distinct |= any(row.merged for row in calibration_data or data)
+    pool, given = (shuffled_units(rows, distinct) for rows in (data, calibration_data or []))
+    shuffled, before, unseen_only = rows_of(pool), len(rows_of(pool + given)), False
+    if ledger is not None and calibration_data is None:
+        pool, unseen_only = leftover(pool, ledger, distinct=distinct, fresh=fresh)
+    elif ledger is not None:
+        given, unseen_only = leftover(given, ledger, distinct=distinct, fresh=fresh)
+        pool = _for_tuning(pool, ledger, distinct, fresh)
+    taken = {mark for row in rows_of(given) for mark in (row.key, row.group)} - {None}
+    pool = without(pool, lambda row: row.key in taken or row.group in taken)
+    set_aside = before - len(rows_of(pool + given))
 
     fewest = FEWEST | {"calibration": needed}
     shares = dict(SHARES)
@@ -68,9 +86,10 @@ def split(
         del shares["fit"]
     if calibration_data is not None:
         del shares["calibration"]
-        _require(given, needed, "--calibration-data", set_aside if ledger else 0)
+        _require(given, needed, "--calibration-data", set_aside if ledger else 0, unseen_only)
     portions = {name: Fraction(share, sum(shares.values())) for name, share in shares.items()}
-    _require(pool, max(math.ceil(fewest[n] / p) for n, p in portions.items()), "--data", set_aside)
+    enough = max(math.ceil(fewest[name] / portion) for name, portion in portions.items())
+    _require(pool, enough, "--data", set_aside, unseen_only)
 
     dealt = {"calibration": given}
     size = len(pool)
@@ -78,77 +97,36 @@ def split(
         if name in portions:
             count = min(math.floor(size * portions[name]), max(most, 20 * fewest[name]))
             dealt[name], pool = pool[:count], pool[count:]
-    tested = _rows(dealt["calibration"])
+    tested = rows_of(dealt["calibration"])
     return Splits(
-        fit=_rows(pool) if ledger is None else [],
-        tune=_rows(dealt["tune"]),
+        fit=rows_of(pool) if ledger is None else [],
+        tune=rows_of(dealt["tune"]),
         calibration=dealt["calibration"],
         set_aside=set_aside,
         repeated_share=1 - len({row.key for row in tested}) / len(tested),
         unseen_only=unseen_only,
+        distinct=distinct,
+        shuffled=shuffled,
     )
 
 
-def _units(rows: Sequence[Row], distinct: bool) -> list[Unit]:
-    kept = list(rows)
-    if distinct:
-        copies = Counter(row.key for row in rows)
-        kept = list({row.key: replace(row, copies=copies[row.key]) for row in rows}.values())
-    rng = random.Random(SEED)
-    rng.shuffle(kept)
-    units: dict[Hashable, Unit] = {}
-    for index, row in enumerate(kept):
-        units.setdefault(index if row.group is None else row.group, []).append(row)
-    # Again, since a large group is likelier to have turned up early.
-    return rng.sample(list(units.values()), len(units))
+def _for_tuning(units: list[Unit], ledger: Ledger, distinct: bool, fresh: bool) -> list[Unit]:
+    """No promise rests on these rows, so a sample that is not fair will do."""
+    try:
+        return leftover(units, ledger, distinct=distinct, fresh=fresh).units
+    except OfframpError:
+        return unseen(units, ledger).units
 
 
-def _unfitted(units: list[Unit], ledger: Ledger, fresh: bool) -> tuple[list[Unit], bool]:
-    """Set aside what trained the heads. True if the rest stands only for unseen inputs.
-
-    A file with every fitted row in it holds the export's own: just those copies go, and further
-    ones are further draws. In any other file, a fitted input may be a copy or may have come up
-    again. Dropping some copies would thin out frequent inputs and so test another distribution.
-    All go and the promise narrows, unless the user says that the file is `fresh`.
-    """
-    present: Counter[str] = Counter()
-    for row in _rows(units):
-        present[ledger.digest(row.key)] += row.copies
-    left, groups = Counter(ledger.fitted), set(ledger.fitted_groups)
-    own_file = left <= present
-    if fresh and not own_file:
-        return units, False
-
-    def is_new(row: Row) -> bool:
-        digest = ledger.digest(row.key)
-        left[digest] -= 1
-        unfitted = left[digest] < 0 if own_file else digest not in ledger.fitted
-        return unfitted and (row.group is None or ledger.digest(row.group) not in groups)
-
-    kept = _keeping(units, is_new)
-    return kept, not own_file and len(kept) < len(units)
-
-
-def _keeping(units: list[Unit], test: Callable[[Row], bool]) -> list[Unit]:
-    """The units whose rows all pass. Every row is tested, since `test` may count."""
-    return [unit for unit in units if sum(map(test, unit)) == len(unit)]
-
-
-def _require(units: list[Unit], needed: int, flag: str, set_aside: int) -> None:
+def _require(units: list[Unit], needed: int, flag: str, set_aside: int, narrowed: bool) -> None:
     if len(units) < needed:
         noun, advice = "rows", "several times more make the bundle faster"
-        if _grouped(units):
+        if are_groups(units):
             noun, advice = "groups", "if the rows are independent, pass --column group="
+        if narrowed:
+            advice = "if the file is a new sample of traffic, pass --fresh"
         aside = f" after {set_aside:,} rows that overlap another split were set aside"
         raise OfframpError(
             f"too few {noun}: {flag} has {len(units):,}{aside if set_aside else ''}, and this "
             f"tolerance needs at least {needed:,}; {advice}"
         )
-
-
-def _grouped(units: list[Unit]) -> bool:
-    return any(unit[0].group is not None for unit in units)
-
-
-def _rows(units: list[Unit]) -> list[Row]:
-    return [row for unit in units for row in unit]

@@ -1,17 +1,23 @@
 """Loads a checkpoint in fp32, and refuses one that offramp would serve wrongly."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from offramp.export import cross_encoder
 from offramp.export.families import FAMILIES, FOR_IMAGES, check_options
 from offramp.export.generation.families import GENERATORS
 from offramp.export.images import preprocessing
+from offramp.export.pretrained import (
+    check_labels,
+    check_stock,
+    from_pretrained,
+    load_tokenizer,
+    load_weights,
+)
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.schema import Activation, Tokenization
 from offramp.runtime.tasks import TASKS
@@ -27,6 +33,7 @@ HEADS = {
     "question-answering": "ForQuestionAnswering",
     "image-classification": "ForImageClassification",
 }
+SCORED = ("regression", "reranking")
 SEQUENCE = "ForSequenceClassification"
 
 
@@ -39,6 +46,8 @@ class Checkpoint:
     labels: tuple[str, ...]
     tokenization: Tokenization
     described: bytes  # the content of `tokenization.file`
+    retasked: bool  # `--task` asks for another score than the pipeline's
+    cross_encoder: Any  # where sentence-transformers is what the user runs
 
 
 def source_name(source: str) -> str:
@@ -58,6 +67,7 @@ def load_config(source: str) -> Any:
             "`merge_and_unload().save_pretrained(FOLDER)`, and export that folder"
         )
     config = from_pretrained(transformers.AutoConfig.from_pretrained, source)
+    check_stock(source, config)
     if config.model_type not in FAMILIES | GENERATORS:
         raise OfframpError(
             f"{source} is a {config.model_type} model; {WHAT_WORKS}; and text generators of: "
@@ -70,6 +80,7 @@ def load_checkpoint(
     source: str, config: Any, task: str | None, max_length: int | None, pairs: bool
 ) -> Checkpoint:
     task, activation = task_of(source, config, task)
+    retasked = task not in HEADS and activation != _of_sequences(config, None)[1]
     check_options(config)
     taught = "DeiTForImageClassificationWithTeacher"
     name = (
@@ -77,29 +88,37 @@ def load_checkpoint(
         if taught in (config.architectures or ())
         else "AutoModel" + HEADS.get(task, SEQUENCE)
     )
-    load = getattr(transformers, name).from_pretrained
-    model, report = from_pretrained(load, source, dtype=torch.float32, output_loading_info=True)
-    if missing := sorted(report["missing_keys"]):
-        raise OfframpError(
-            f"{source} has no trained weights for {', '.join(missing[:4])}; {WHAT_WORKS}"
-        )
+    check_labels(source, config, task)
+    model, encoder = load_weights(source, name, f"; {WHAT_WORKS}"), None
     if task == "image-classification":
         tokenizer, tokenization, described = _for_images(source, model, max_length)
     else:
-        tokenizer = from_pretrained(transformers.AutoTokenizer.from_pretrained, source)
+        tokenizer = load_tokenizer(source, model)
+        if (
+            task not in HEADS
+            and pairs
+            and (task == "reranking" or cross_encoder.saved_as_one(source))
+        ):
+            encoder = cross_encoder.load(source, config)
+            tokenizer = encoder.tokenizer
+            tokenizer.model_max_length = cross_encoder.limit(encoder)
         tokenization = _tokenization(source, model, tokenizer, task, max_length, pairs)
+        if encoder is not None:
+            tokenization = cross_encoder.followed(encoder, tokenization)
+            activation = cross_encoder.activation(encoder) if task in SCORED else activation
         described = tokenizer.backend_tokenizer.to_str()
     labels = tuple(str(config.id2label[i]) for i in range(config.num_labels))
     return Checkpoint(
-        model.eval(), tokenizer, task, activation, labels, tokenization, described.encode()
+        model,
+        tokenizer,
+        task,
+        activation,
+        labels,
+        tokenization,
+        described.encode(),
+        retasked,
+        encoder,
     )
-
-
-def from_pretrained(load: Callable[..., Any], source: str, **options: Any) -> Any:
-    try:
-        return load(source, trust_remote_code=False, **options)
-    except Exception as error:  # the hub, safetensors and transformers share no narrower base
-        raise OfframpError(f"cannot load model {source}: {error}") from error
 
 
 def task_of(source: str, config: Any, asked: str | None) -> tuple[str, Activation]:
@@ -140,49 +159,39 @@ def _of_sequences(config: Any, asked: str | None) -> tuple[str, Activation]:
     task = asked or found
     if task in (("classification",) if single else ("regression", "reranking")):
         raise OfframpError(f"--task {task} does not fit a model with {config.num_labels} output(s)")
-    if task == "reranking":
-        return task, _of_cross_encoder(config)
     if task == "classification":
         return task, "softmax"
     return task, "none" if (task, problem) == ("regression", "regression") else "sigmoid"
 
 
-def _of_cross_encoder(config: Any) -> Activation:
-    """The score that sentence-transformers gives."""
-    named = getattr(config, "sentence_transformers", {}).get("activation_fn")
-    named = named or getattr(config, "sbert_ce_default_activation_function", None) or "Sigmoid"
-    known: dict[str, Activation] = {"Identity": "none", "Sigmoid": "sigmoid"}
-    return look_up(known, named.rpartition(".")[2], "cross-encoder activation")
-
-
-def check_tokenizer(source: str, tokenizer: Any, words: int) -> None:
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise OfframpError(f"{source}'s {type(tokenizer).__name__} has no `tokenizers` version")
-    # With no files to read, transformers builds a tokenizer of special tokens alone.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise OfframpError(f"{source} has no tokenizer files; save the tokenizer beside the model")
-    if len(tokenizer) > words:
-        raise OfframpError(f"{source}'s tokenizer has {len(tokenizer)} tokens, its model {words}")
-
-
 def _tokenization(
     source: str, model: Any, tokenizer: Any, task: str, max_length: int | None, pairs: bool
 ) -> Tokenization:
-    check_tokenizer(source, tokenizer, model.get_input_embeddings().num_embeddings)
-    reserved = getattr(model.base_model.embeddings, "padding_idx", -1) + 1  # as in RoBERTa
-    positions = model.config.max_position_embeddings - reserved
+    embeddings, typed = model.base_model.embeddings, "token_type_ids" in tokenizer.model_input_names
+    if (padding := getattr(embeddings, "padding_idx", -1)) is None:
+        raise OfframpError(f"{source}'s config has no pad_token_id, from which it counts positions")
+    positions = model.config.max_position_embeddings - padding - 1  # as in RoBERTa
+    if typed and (table := getattr(embeddings, "token_type_embeddings", None)) is not None:
+        types = max(tokenizer(*["a"] * (1 + pairs)).token_type_ids, default=0) + 1
+        if types > table.num_embeddings:
+            raise OfframpError(
+                f"{source}'s tokenizer gives {types} token types, and its model has embeddings "
+                f"for {table.num_embeddings} (type_vocab_size)"
+            )
     windows = task == "question-answering"
     shortest = (tokenizer.num_special_tokens_to_add(pair=pairs) + 2) * (4 if windows else 1)
     if max_length is not None and not shortest <= max_length <= positions:
         raise OfframpError(f"--max-length must be from {shortest} to {positions}, got {max_length}")
     if windows and "left" in (tokenizer.padding_side, tokenizer.truncation_side):
         raise OfframpError(f"{source}'s tokenizer pads or cuts on the left, which is not supported")
+    limit = max_length or min(positions, int(tokenizer.model_max_length), *[WINDOW] * windows)
+    if limit < shortest:
+        raise OfframpError(f"{source}'s limit of {limit} tokens leaves no room; pass --max-length")
     return Tokenization(
         file="tokenizer.json",
-        max_length=max_length
-        or min(positions, int(tokenizer.model_max_length), *[WINDOW] * windows),
+        max_length=limit,
         truncation_side=tokenizer.truncation_side,
-        token_types="token_type_ids" in tokenizer.model_input_names,
+        token_types=typed,
         split_special_tokens=tokenizer.split_special_tokens,
         unknown_id=tokenizer.unk_token_id if task == "token-classification" else None,
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from offramp.data.rows import Row
-from offramp.data.splits import SEED
+from offramp.data.units import SEED
 from offramp.export.backbone import Backbone
 from offramp.graphs.flops import original_flops
 from offramp.progress import bar

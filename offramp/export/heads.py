@@ -2,17 +2,18 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from offramp.calibrate.losses import differs
-from offramp.data.splits import SEED
+from offramp.data.units import SEED
 from offramp.export.backbone import Backbone
 from offramp.export.confidence import Meta, fit_temperature, meta_features, train_meta
 from offramp.export.examples import Examples
-from offramp.export.predictor import Predictor, train_predictor
+from offramp.export.predictor import Predictor, rows_trained, train_predictor
 from offramp.export.states import StateFile
 from offramp.export.teacher import Teacher
 from offramp.graphs.spec import ExitHead, Kernel, Linear, Mlp, Weight
@@ -32,19 +33,20 @@ def train_heads(backbone: Backbone, examples: Examples, teacher: Teacher) -> dic
     with (
         tempfile.TemporaryFile(dir=backbone.folder) as file,  # not /tmp, which may be memory
         torch.random.fork_rng(devices=[]),
-        bar("Training exit heads", len(depths), "head") as progress,
+        ExitStack() as stack,
     ):
         torch.manual_seed(SEED)
         states = StateFile(file, examples.rows, spec.hidden_size, _final_norm(backbone))
+        rows = len(depths) * (len(examples.rows) + rows_trained(states, seen))
+        progress = stack.enter_context(bar("Training exit heads", rows))
         for depth in depths:
-            states.advance(backbone.layer(depth, examples.precision))
-            predictor = train_predictor(states, seen, unseen, teacher, own)
+            states.advance(backbone.layer(depth, examples.precision), progress.update)
+            predictor = train_predictor(states, seen, unseen, teacher, own, progress.update)
             state, logits = predictor.on_all(states, unseen)
             logits, wanted = (teacher.choices(x, unseen) for x in (logits, teacher.wanted(unseen)))
             meta = None if TASKS[teacher.task].teams else _meta(state, logits, wanted, teacher)
             head = store_head(predictor, meta, fit_temperature(logits, wanted, teacher), weights)
             heads[depth] = head.model_copy(update={"norm": spec.final_norm})
-            progress.update()
     return heads
 
 

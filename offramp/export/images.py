@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.tasks.images import Preprocessing, Size
 
@@ -20,6 +22,8 @@ def preprocessing(source: str, model: Any, processor: Any) -> Preprocessing:
         and (not resized or processor.size.longest_edge),
         f"its processor does not give the model's {size}": (cropped or resized or size) != size,
         "its processor crops more than it has": any(map(int.__lt__, _pair(resized or size), size)),
+        "its processor's mean or spread is not for 3 colours": processor.do_normalize
+        and {np.size(processor.image_mean), np.size(processor.image_std)} - {1, 3},
         "its patches do not fill the image": size[0] % patch[0] or size[1] % patch[1],
     }
     if refused := [cause for cause, found in causes.items() if found]:

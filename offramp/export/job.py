@@ -8,6 +8,7 @@ from typing import Any
 from offramp import store
 from offramp.calibrate.job import certify, make_splits, read_files
 from offramp.calibrate.settings import Settings
+from offramp.data.formats import rereadable
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Source, kind_of
 from offramp.export.options import ModelOptions
@@ -44,6 +45,7 @@ def export(
     BACKENDS[settings.backend].environment()  # refuses a missing GPU before the long work
     if settings.top_k is not None and asked.task is None:
         asked = replace(asked, task="reranking")
+    data, calibration_data = rereadable(data), calibration_data and rereadable(calibration_data)
     files = read_files(data, calibration_data, columns, KINDS.get(asked.task or ""))
     # The task is not known yet, but the options may show that it needs a generator's rows.
     splits = make_splits(*files, replace(settings, generation=bool(asked.for_generation)))

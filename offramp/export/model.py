@@ -23,7 +23,7 @@ from offramp.progress import say
 from offramp.runtime.bundle import Bundle
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.schema import ENCODER_FORMAT, ModelInfo
+from offramp.runtime.schema import ModelInfo
 from offramp.runtime.tasks import TASKS, scores_of
 from offramp.runtime.workers import thread_count
 
@@ -65,7 +65,7 @@ def write_model(
         aggregation=(options.aggregation or "simple") if task == "token-classification" else None,
     )
     reader = TASKS[task](info, folder / tokenization.file)
-    parity_error = check_parity(checkpoint, backbone, reader, splits.fit)
+    parity_error = check_parity(source, checkpoint, backbone, reader, splits.fit)
     del checkpoint  # the exported graphs do the rest
 
     items = (reader.encode(row.input, row.where) for row in splits.fit)
@@ -80,9 +80,9 @@ def write_model(
 
     store.put(folder, info.heads, ExitHeads(heads=heads, measure=measure))
     info = info.model_copy(update={"margin": margin, "parity_error": parity_error})
-    fitted = ledger.with_fit(splits.fit[: examples.num_inputs])
+    fitted = splits.recorded(ledger, examples.num_inputs)
     manifest = store.commit_export(
-        folder, ENCODER_FORMAT, info, backbone.policy("fp32"), fitted, backbone.spec_files
+        folder, info, backbone.policy("fp32"), fitted, backbone.spec_files
     )
     return Bundle(folder.parent, manifest)
 

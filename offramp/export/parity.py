@@ -1,6 +1,7 @@
-"""Compares the exported preprocessing and fp32 graphs with transformers, on the user's rows."""
+"""Compares the exported preprocessing and fp32 graphs with transformers, part by part."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ import torch
 from offramp.data.rows import Row
 from offramp.export.backbone import Backbone
 from offramp.export.checkpoint import Checkpoint
+from offramp.export.oracles import check_results, pairs_of
+from offramp.export.probes import COMPUTED_TOKENS, LIMIT, probes
 from offramp.progress import bar
 from offramp.runtime.batches import pack
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import Query
 from offramp.runtime.tasks import Item, Task
 from offramp.runtime.tasks.answers import Extract, overlap
 from offramp.runtime.tasks.images import ClassifyImage
@@ -21,29 +23,49 @@ from offramp.runtime.tokenizer import Tokens
 
 TOKENIZED_ROWS = 1_000
 COMPUTED_ROWS, COMPUTED_IMAGES = 24, 8  # and the longest of the tokenized ones
-# Of the largest value compared, or of 1 if that is more. Rounding is about 1e-6.
-LIMIT = 2e-4
+ANSWERED_ROWS = 4  # by the pipeline, and the awkward ones
 
 Feed = dict[str, torch.Tensor]
 
 
 def check_parity(
-    checkpoint: Checkpoint, backbone: Backbone, task: Task, rows: Sequence[Row]
+    source: str, checkpoint: Checkpoint, backbone: Backbone, task: Task, rows: Sequence[Row]
 ) -> float:
     """Return the largest difference in a logit, or raise and name the first part that differs."""
+    rows = rows[: COMPUTED_IMAGES if isinstance(task, ClassifyImage) else TOKENIZED_ROWS]
+    own = [(row, task.encode(row.input, row.where)) for row in rows]
+    awkward = []
+    for row in probes(rows, checkpoint.tokenizer, checkpoint.tokenization.max_length):
+        with suppress(OfframpError):  # such as a text with no tokens, which serving refuses too
+            awkward.append((row, task.encode(row.input, row.where)))
+    if not (both := _tokenized(checkpoint, task, own)):
+        raise OfframpError("no row has a context, and a question that leaves room for it")
+    others = [x for x in _tokenized(checkpoint, task, awkward) if len(x[0].ids) <= COMPUTED_TOKENS]
+    others = sorted(others, key=lambda pair: len(pair[0].ids))
+    longest = max(both, key=lambda pair: len(pair[0].ids))
+    chosen = [*both[:COMPUTED_ROWS], longest, *others[:2], *others[-1:]]
+    worst = _compare_layers(checkpoint, backbone, chosen)
+    check_results(source, checkpoint, backbone.whole("fp32"), task, own[:ANSWERED_ROWS] + awkward)
+    return worst
+
+
+def _tokenized(
+    checkpoint: Checkpoint, task: Task, items: Sequence[tuple[Row, Item]]
+) -> list[tuple[Tokens, Feed]]:
     both: list[tuple[Tokens, Feed]] = []
-    for row in rows[: COMPUTED_IMAGES if isinstance(task, ClassifyImage) else TOKENIZED_ROWS]:
-        item = task.encode(row.input, row.where)
+    for row, item in items:
         if (theirs := _feeds(checkpoint, task, row.input, item)) is not None:
             if len(theirs) != len(item.rows) or not all(map(_same_tokens, item.rows, theirs)):
                 raise OfframpError(
                     f"{row.where}: the exported tokenizer differs from transformers'"
                 )
             both += zip(item.rows, theirs, strict=True)
-    if not both:
-        raise OfframpError("no row has a context, and a question that leaves room for it")
+    return both
 
-    chosen = [*both[:COMPUTED_ROWS], max(both, key=lambda pair: len(pair[0].ids))]
+
+def _compare_layers(
+    checkpoint: Checkpoint, backbone: Backbone, chosen: Sequence[tuple[Tokens, Feed]]
+) -> float:
     spec, classifier = backbone.spec, backbone.classifier()
     layers = [backbone.layer(depth, "fp32") for depth in range(1, len(spec.layers) + 1)]
     reference = backbone.whole("fp32").run([tokens for tokens, _ in chosen], batch_size=8).logits
@@ -77,8 +99,8 @@ def _feeds(checkpoint: Checkpoint, task: Task, given: Any, item: Item) -> list[F
     """What transformers gives its model for each row. None for an input that it would refuse."""
     if isinstance(task, ClassifyImage):
         return [dict(checkpoint.tokenizer(task.decoded(given, "an image"), return_tensors="pt"))]
-    limit = checkpoint.tokenization.max_length
-    options: dict[str, Any] = {"truncation": True, "max_length": limit}
+    settings, limit = checkpoint.tokenization, checkpoint.tokenization.max_length
+    options: dict[str, Any] = {"truncation": settings.truncation, "max_length": limit}
     if isinstance(task, Extract):
         if item.truncated or not item.rows:
             return None
@@ -88,10 +110,9 @@ def _feeds(checkpoint: Checkpoint, task: Task, given: Any, item: Item) -> list[F
             "stride": stride,
             "return_overflowing_tokens": True,
         }
-    texts = (
-        [(given.text, each) for each in given.documents] if isinstance(given, Query) else [given]
-    )
-    found = checkpoint.tokenizer([(a, b) if b else a for a, b in texts], **options)
+    texts = [(settings.prefix + a, b) for a, b in pairs_of(given)]
+    paired = [(a, b) if b or (b == "" and settings.empty_pairs) else a for a, b in texts]
+    found = checkpoint.tokenizer(paired, **options)
     names = [name for name in checkpoint.tokenizer.model_input_names if name in found]
     return [{n: torch.tensor([found[n][i]]) for n in names} for i in range(len(found["input_ids"]))]
 

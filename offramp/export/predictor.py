@@ -1,7 +1,7 @@
 """An exit's early predictor, distilled from the frozen model's own logits."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from itertools import chain
 
@@ -141,9 +141,11 @@ def train_predictor(
     unseen: Array,
     teacher: Teacher,
     own: tuple[Tensor, Tensor] | None,
+    on_progress: Callable[[int], object] = lambda _: None,
 ) -> Predictor:
+    """`on_progress` hears the rows of each step, which add up to `rows_trained`."""
     predictor = Predictor(states.read(seen[:BATCH_SIZE]), teacher, own)
-    epochs = _epochs(predictor, states, seen, teacher)
+    epochs = _epochs(predictor, states, seen, teacher, on_progress)
     if own is None:
         *_, last = epochs
         return last.eval()
@@ -178,11 +180,21 @@ def _fit_mix(
     solver.step(step)
 
 
+def rows_trained(states: StateFile, positions: Array) -> int:
+    """In all epochs together."""
+    epochs = int(np.clip(round(TOKENS_SEEN / states.lengths[positions].sum()), *EPOCHS))
+    return epochs * len(positions)
+
+
 def _epochs(
-    predictor: Predictor, states: StateFile, positions: Array, teacher: Teacher
+    predictor: Predictor,
+    states: StateFile,
+    positions: Array,
+    teacher: Teacher,
+    on_progress: Callable[[int], object],
 ) -> Iterator[Predictor]:
     """Trains it in place, and yields it after each epoch."""
-    epochs = int(np.clip(round(TOKENS_SEEN / states.lengths[positions].sum()), *EPOCHS))
+    epochs = rows_trained(states, positions) // len(positions)
     steps = math.ceil(len(positions) / BATCH_SIZE)
     if not predictor.pools:
         steps = min(
@@ -200,4 +212,5 @@ def _epochs(
             teacher.loss(found, wanted, predictor.scale).backward()
             optimizer.step()
             schedule.step()
+            on_progress(len(batch))
         yield predictor

@@ -30,7 +30,7 @@ class StateFile:
         self._offsets = np.cumsum(self._sizes) - self._sizes
         self._started, self._norm = False, norm
 
-    def advance(self, layer: Engine) -> None:
+    def advance(self, layer: Engine, on_progress: Callable[[int], object] = lambda _: None) -> None:
         for positions, state in batches(self._rows, BATCH_SIZE):
             if self._started:
                 state["hidden"] = self._raw(positions).numpy()
@@ -40,6 +40,7 @@ class StateFile:
             ):
                 self._file.seek(self._offsets[position])
                 self._file.write(row.numpy().data)
+            on_progress(len(positions))
         self._started = True
 
     def read(self, positions: Array) -> torch.Tensor:

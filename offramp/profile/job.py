@@ -14,6 +14,7 @@ from offramp import store
 from offramp.calibrate.settings import Settings
 from offramp.data.labels import references_of
 from offramp.data.ledger import Ledger
+from offramp.data.profiled import remember_profiled
 from offramp.data.rows import Row, read_rows
 from offramp.profile import outlook
 from offramp.profile.footprint import footprint
@@ -26,7 +27,7 @@ from offramp.profile.subject import Encoder, Generator, Subject, unsplit
 from offramp.progress import say
 from offramp.runtime import canaries
 from offramp.runtime.backends import BACKENDS
-from offramp.runtime.bundle import AnyBundle, Bundle, GeneratorBundle, bundle_of, open_bundle
+from offramp.runtime.bundle import AnyBundle, Bundle, GeneratorBundle, bundle_of, reading
 from offramp.runtime.certificate import OWN
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.generation.writer import prompter_of
@@ -58,25 +59,30 @@ def profile(
 ) -> Profile:
     look_up(BACKENDS, backend, "backend")
     counts = list(dict.fromkeys(map(thread_count, threads))) or [thread_count(None)]
-    bundle = open_bundle(root)
-    _check_outputs(bundle, data, [path for path in (report, trace) if path])
-    count = rows or max([ROWS if isinstance(bundle, Bundle) else TEXTS, *batch_sizes])
-    sample, unseen = _sample(bundle, data, columns, max(OUTLOOK_FACTOR * count, FEWEST_UNSEEN))
-    texts = [row.input for row in sample[:count]]
-    sizes = list(dict.fromkeys(batch_sizes)) or [n for n in BATCH_SIZES if n <= len(texts)]
-    if max(sizes) > len(texts):
-        raise OfframpError(f"--batch-size {max(sizes)} needs as many rows, and has {len(texts)}")
-    settings = _settings(bundle, backend, counts[-1], sizes[0], distance)
-    if isinstance(bundle, GeneratorBundle):
-        prompter = prompter_of(bundle)
-        for row in sample:  # refuses an empty prompt by its line
-            prompter.encode(row.input, row.where)
-    if report:
-        _check_outlook(bundle, settings, unseen)
-
     with tempfile.TemporaryDirectory(prefix="offramp-") as folder:
-        subject = _on_a_copy(bundle, Path(folder), settings)
-        runs, samples, tracks, exits = _race(subject, bundle, counts, sizes, texts, repeats)
+        # All else reads the copy, since a writer may replace the bundle's files meanwhile.
+        original, bundle = reading(root, lambda found: (found, _copy(found, Path(folder))))
+        _check_outputs(original, data, [path for path in (report, trace) if path])
+        count = rows or max([ROWS if isinstance(bundle, Bundle) else TEXTS, *batch_sizes])
+        sample, unseen = _sample(bundle, data, columns, max(OUTLOOK_FACTOR * count, FEWEST_UNSEEN))
+        texts = [row.input for row in sample[:count]]
+        sizes = list(dict.fromkeys(batch_sizes)) or [n for n in BATCH_SIZES if n <= len(texts)]
+        if max(sizes) > len(texts):
+            raise OfframpError(
+                f"--batch-size {max(sizes)} needs as many rows, and has {len(texts)}"
+            )
+        settings = _settings(bundle, backend, counts[-1], sizes[0], distance)
+        if isinstance(bundle, GeneratorBundle):
+            prompter = prompter_of(bundle)
+            for row in sample:  # refuses an empty prompt by its line
+                prompter.encode(row.input, row.where)
+        if report:
+            _check_outlook(bundle, settings, unseen)
+
+        subject = (
+            Encoder(bundle, settings) if isinstance(bundle, Bundle) else Generator(bundle, settings)
+        )
+        runs, samples, tracks, exits = _race(subject, original, counts, sizes, texts, repeats)
         say("Measuring load time and memory")
         loaded = {SERVED: None} | {
             unsplit(p): subject.rival(p, ()) for p in subject.backend.precisions
@@ -102,6 +108,7 @@ def profile(
                 ahead = outlook.of_encoder(subject, unseen)
             else:
                 ahead = outlook.of_generator(subject, unseen)
+            remember_profiled(bundle.read(bundle.manifest.ledger, Ledger), unseen)
             report.write_text(page(bundle, found, samples, ahead), "utf-8")
     return found
 
@@ -211,9 +218,10 @@ def _check_outlook(bundle: AnyBundle, settings: Settings, unseen: Sequence[Row])
             raise OfframpError(f"{row.where}: no references, and this bundle's loss needs them")
 
 
-def _on_a_copy(bundle: AnyBundle, root: Path, settings: Settings) -> Encoder | Generator:
-    shutil.copytree(bundle.folder, root / bundle.folder.name, copy_function=shutil.copyfile)
-    (root / bundle.folder.name).chmod(0o700)  # a deployed bundle may be read-only
+def _copy(bundle: AnyBundle, root: Path) -> AnyBundle:
+    """Of the listed files only, since a calibration at work has others that come and go."""
+    (folder := root / bundle.folder.name).mkdir(exist_ok=True)
+    for name in bundle.manifest.files:
+        shutil.copyfile(bundle.path(name), folder / name)
     store.commit(root, bundle.manifest)
-    copy = bundle_of(root, bundle.manifest)
-    return Encoder(copy, settings) if isinstance(copy, Bundle) else Generator(copy, settings)
+    return bundle_of(root, bundle.manifest)

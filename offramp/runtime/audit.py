@@ -6,24 +6,28 @@ import os
 import secrets
 import threading
 from collections.abc import Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import ValidationError
 
+from offramp.runtime.batching.request import Request
 from offramp.runtime.certificate import Certificate
-from offramp.runtime.errors import OfframpError, warn
+from offramp.runtime.errors import OfframpError, printable, warn
 from offramp.runtime.generation.writer import Writer
 from offramp.runtime.losses import Given, Loss, certified_loss
 from offramp.runtime.monitor import ALPHA, Watch
 from offramp.runtime.schema import Document
+from offramp.runtime.threads import Pool
 from offramp.runtime.workers import Worker
 
 BACKLOG, GENERATOR_BACKLOG = 256, 16
+POLL_SECONDS = 0.05  # while an audit waits for its request's answer, or for a close
 log = logging.getLogger("offramp")
 
 
@@ -54,8 +58,13 @@ class AuditStatus:
     evidence: float  # the alarm is raised at 1
     alarmed: bool
     pending: int
-    skipped: int  # drawn while the backlog was full
+    skipped: int  # drawn while the backlog was full, or with settings that are not certified
     failed: int  # the original, or the user's loss, gave an error
+
+
+class Answered(NamedTuple):
+    given: Any  # an encoder's `Item`, since a caller may change an image after the call; or a text
+    result: Any  # None if there is none yet
 
 
 class _State(Document):
@@ -72,12 +81,13 @@ class Auditor:
         identity = certificate.model_dump_json(exclude={"notes"}) + str(settings.alpha)
         self._key = hashlib.sha256(identity.encode()).hexdigest()
         self._watch = self._restore() or Watch.of(certificate, settings.alpha)
-        self._save()  # so that a path which cannot be written fails the load
+        # A path that cannot be written fails the load. A swap may yet be refused, so a state stays.
+        self._save(replace=False)
         self._backlog = GENERATOR_BACKLOG if isinstance(served, Writer) else BACKLOG
         self._pending = self._skipped = self._failed = 0
         self._closed = False
         self._random, self._lock = Random(), threading.Lock()  # not the host's seeded generator
-        self._pool = ThreadPoolExecutor(1, "offramp-audit")
+        self._pool = Pool("offramp-audit")
 
     @property
     def alarmed(self) -> bool:
@@ -97,18 +107,18 @@ class Auditor:
                 failed=self._failed,
             )
 
-    def offer(self, answered: Sequence[tuple[Any, Any]]) -> None:
-        """Inputs with their answers. An answer is a result, a future of one, or None.
+    def offer(self, cases: Sequence[Answered | Request | None]) -> None:
+        """None stands for an input whose settings the certificate does not cover.
 
         In the order of arrival: in that of the answers, easy inputs would come first and take the
         backlog's places, and the monitor's bound would not hold.
         """
         with self._lock:
-            for text, answer in answered:
+            for case in cases:
                 if self._closed or self._random.random() >= self._settings.share:
                     continue
-                if self._pending < self._backlog:
-                    self._pool.submit(self._audit, text, answer)
+                if case is not None and self._pending < self._backlog:
+                    self._pool.submit(partial(self._audit, case))
                     self._pending += 1
                 else:
                     self._skipped += 1
@@ -122,12 +132,16 @@ class Auditor:
         """Audits that have not begun are dropped."""
         with self._lock:
             self._closed = True
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.wait()
 
-    def _audit(self, text: Any, answer: Any) -> None:
+    def _audit(self, case: Answered | Request) -> None:
         try:
-            original = _answer(self._reference, text)
-            served = self._served_answer(text, answer)
+            if (answered := self._once_answered(case)) is None:
+                return
+            given, served = answered
+            original = _answer(self._reference, given)
+            with suppress(OfframpError):  # a failure stays None, which has the loss 1
+                served = served or _answer(self._served, given)
             loss = self._loss(served, original)
             with self._lock:
                 before = self._watch.alarmed
@@ -137,7 +151,11 @@ class Auditor:
             self._save()
         except Exception as error:
             self._failed += 1
-            log.log(logging.DEBUG if self._failed > 1 else logging.ERROR, "audit failed: %s", error)
+            log.log(
+                logging.DEBUG if self._failed > 1 else logging.ERROR,
+                "audit failed: %s",
+                printable(str(error)),
+            )
         finally:
             with self._lock:
                 self._pending -= 1
@@ -150,14 +168,23 @@ class Auditor:
             f"{self.status.audits:,} audits); {action}. Calibrate again on recent inputs"
         )
 
-    def _served_answer(self, text: Any, answer: Any) -> Any:
-        """None where it fails. A late request is answered here, as those tend to be hard ones."""
-        if isinstance(answer, Future):
-            future, answer = answer, None
-            with suppress(CancelledError, OfframpError):
-                answer = future.result()
-        with suppress(OfframpError):
-            return answer or _answer(self._served, text)
+    def _once_answered(self, case: Answered | Request) -> Answered | None:
+        """None after a close, which a callback may call from the thread that would answer.
+
+        A request that was late or cancelled still counts, as those tend to be the hard ones.
+        """
+        while not (self._closed or isinstance(case, Answered) or case.future.done()):
+            with suppress(TimeoutError, CancelledError):
+                case.future.exception(POLL_SECONDS)
+        if self._closed:
+            return None
+        if isinstance(case, Answered):
+            return case
+        failed = case.future.cancelled() or case.future.exception()
+        result = None if failed else case.future.result()
+        if isinstance(self._served, Writer):
+            return Answered(case.text, result)
+        return Answered(case.encoded or self._served.task.encode(case.text), result)
 
     def _restore(self) -> Watch | None:
         if self._settings.state is None or not (path := Path(self._settings.state)).exists():
@@ -168,22 +195,24 @@ class Auditor:
             raise OfframpError(f"{path} is not the state of an audit; name another file") from None
         return state.watch if state.key == self._key else None
 
-    def _save(self) -> None:
+    def _save(self, replace: bool = True) -> None:
         if self._settings.state is not None:
             path = Path(self._settings.state)
             temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
             try:
                 temporary.write_text(_State(key=self._key, watch=self._watch).model_dump_json())
-                temporary.replace(path)
+                if replace or not path.exists():
+                    temporary.replace(path)
+                temporary.unlink(missing_ok=True)
             except OSError as error:
                 temporary.unlink(missing_ok=True)
                 raise OfframpError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _answer(worker: Worker, text: Any) -> Any:
+def _answer(worker: Worker, given: Any) -> Any:
     if isinstance(worker, Writer):
-        return worker.generate([text], 1, worker.info.max_new_tokens)[0]
-    return worker.predict([text], 1)[0]
+        return worker.generate([given], 1, worker.info.max_new_tokens)[0]
+    return worker.answer([given], 1)[0]
 
 
 def _certified_loss(task: str, certificate: Certificate, settings: Audit) -> Loss:

@@ -9,7 +9,7 @@ import numpy as np
 
 from offramp.runtime.cpu import CpuEngine
 from offramp.runtime.engine import Array, Engine
-from offramp.runtime.loop import ragged
+from offramp.runtime.loop import Abandoned, always, ragged
 from offramp.runtime.schema import Policy
 from offramp.runtime.tokenizer import GREY, Tokens
 
@@ -99,15 +99,24 @@ class PackedRunner:
     def pools(self, tokens: int) -> bool:
         return tokens <= POOLED_RUNS * self.most_tokens
 
-    def batch(self, rows: Sequence[Tokens], least_rows: int) -> "PackedBatch":
-        return PackedBatch(self._engines, pack(rows), self.most_tokens)
+    def batch(
+        self, rows: Sequence[Tokens], least_rows: int, wanted: Callable[[], bool] = always
+    ) -> "PackedBatch":
+        return PackedBatch(self._engines, pack(rows), self.most_tokens, wanted)
 
     def call(self, work: Callable[[], T]) -> T:
         return work()
 
 
 class PackedBatch:
-    def __init__(self, engines: Mapping[str, Engine], state: State, most_tokens: int) -> None:
+    def __init__(
+        self,
+        engines: Mapping[str, Engine],
+        state: State,
+        most_tokens: int,
+        wanted: Callable[[], bool],
+    ) -> None:
+        self._wanted = wanted
         self._engines, self._state, self._most_tokens = engines, state, most_tokens
 
     def run(self, graph: str) -> State:
@@ -127,6 +136,8 @@ class PackedBatch:
         state, lengths = self._state, self._state["lengths"]
         starts, outputs = lengths.cumsum() - lengths, State()
         for rows in _by_length(lengths.tolist(), len(lengths), self._most_tokens, PADDED):
+            if not self._wanted():
+                raise Abandoned
             own = lengths[rows]
             tokens = np.repeat(starts[rows] - own.cumsum() + own, own) + np.arange(own.sum())
             given = {n: own if n == "lengths" else x[tokens] for n, x in state.items()}

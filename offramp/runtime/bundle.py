@@ -4,7 +4,7 @@ import glob
 import hashlib
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 from google.protobuf.message import DecodeError
 from pydantic import ValidationError
 
+from offramp.runtime import outdated
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.external import locations
@@ -28,7 +29,9 @@ from offramp.runtime.schema import (
     Policy,
     checksum,
 )
+from offramp.runtime.threads import map_in_threads
 
+T = TypeVar("T")
 D = TypeVar("D", bound=Document)
 M = TypeVar("M", ModelInfo, GeneratorInfo)
 P = TypeVar("P", Policy, DecodingPolicy)
@@ -111,6 +114,11 @@ class Files(Generic[M, P, C]):
                     f"{self.folder / name} is not the file that was certified; "
                     f"run `{self.calibrate_command(backend)}`"
                 )
+        if outdated.set_rows_aside_unchecked(certificate) and outdated.has_many_repeats(
+            certificate, self.read(self.manifest.ledger, outdated.Fitted)
+        ):
+            notes = (*certificate.notes, outdated.CALIBRATE_AGAIN)
+            certificate = certificate.model_copy(update={"notes": notes})
         return policy, certificate
 
     def calibrate_command(self, backend: str) -> str:
@@ -146,8 +154,7 @@ def bundle_of(root: Path, manifest: Manifest) -> AnyBundle:
 def open_bundle(path: str | os.PathLike[str]) -> AnyBundle:
     root = Path(path)
     manifest = read_manifest(root)
-    # In the hub's cache every file is a link, into the folder that holds the manifest's content.
-    homes = root.resolve(), (root / MANIFEST).resolve().parent
+    homes = _homes(root)
 
     def verify(name: str) -> None:
         file = root / manifest.folder / name
@@ -158,9 +165,29 @@ def open_bundle(path: str | os.PathLike[str]) -> AnyBundle:
         if sha256(file) != manifest.files[name]:
             raise OfframpError(f"damaged bundle: {file} does not match its hash in {MANIFEST}")
 
-    with ThreadPoolExecutor(min(usable_cpus(), 8)) as pool:
-        list(pool.map(verify, manifest.files))
+    map_in_threads(verify, list(manifest.files), min(usable_cpus(), 8))
     return bundle_of(root, manifest)
+
+
+def _homes(root: Path) -> list[Path]:
+    """Where a bundle's files may really lie. In the hub's cache each is a link to a blob."""
+    homes = [root.resolve(), (root / MANIFEST).resolve().parent]
+    for snapshots in root.resolve().parents:
+        if snapshots.name == "snapshots" and "--" in (repository := snapshots.parent).name:
+            # huggingface_hub 2.8 keeps large files in a store that all repositories share.
+            homes += [(each / "blobs").resolve() for each in (repository, repository.parent)]
+    return homes
+
+
+def reading(root: Path, read: Callable[[AnyBundle], T]) -> T:
+    """A writer deletes the files of the manifest that it replaces, so `read` then starts again."""
+    while True:
+        manifest = read_manifest(root)
+        try:
+            return read(open_bundle(root))
+        except Exception:
+            if read_manifest(root) == manifest:
+                raise
 
 
 def reference_name(lowering: str) -> str:

@@ -9,9 +9,10 @@ import tokenizers
 from offramp.runtime.backends import BACKENDS, Backend
 from offramp.runtime.bundle import AnyBundle
 from offramp.runtime.certificate import Canary, Certificate
-from offramp.runtime.errors import OfframpError
+from offramp.runtime.errors import OfframpError, warn
 from offramp.runtime.gpu.shapes import TIERS
 from offramp.runtime.inputs import Text
+from offramp.runtime.outdated import CALIBRATE_AGAIN
 from offramp.runtime.version import __version__
 
 C = TypeVar("C", bound=Certificate)
@@ -61,6 +62,8 @@ def checked(certificate: C, model: Probed, bundle: AnyBundle) -> C:
                 + (f" ({'; '.join(changes)})" if changes else "")
                 + f", so its certificate does not hold; run `{bundle.calibrate_command(backend)}`"
             )
+    if CALIBRATE_AGAIN in certificate.notes:
+        warn(f"{CALIBRATE_AGAIN} with `{bundle.calibrate_command(backend)}`")
     return certificate.model_copy(update={"notes": certificate.notes + changes})
 
 

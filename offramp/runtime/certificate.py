@@ -4,7 +4,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-from offramp.runtime.schema import FIRST_FORMAT, PROMISES_FORMAT, Document, FileName, later
+from offramp.runtime.schema import (
+    FIRST_FORMAT,
+    PROMISES_FORMAT,
+    SAMPLING_FORMAT,
+    Document,
+    FileName,
+    later,
+)
 
 OWN = "custom:"  # before the name of a loss that is the user's own
 
@@ -18,6 +25,8 @@ class RowCounts(Document):
     reused: int  # calibration rows that an earlier calibration of this bundle also used
     repeated_share: float
     truncated_share: float
+    redealt: bool = later(False)  # rows were set aside, and the rest was kept a fair sample
+    profiled: int = later(0)  # calibration rows that drew the curve of a `profile --report`
 
 
 class Speed(Document):
@@ -79,6 +88,8 @@ class Certificate(Document):
     @property
     def format_version(self) -> int:
         """The oldest that can hold it."""
+        if self.rows.redealt or self.rows.profiled:
+            return SAMPLING_FORMAT
         own_loss = self.loss.startswith(OWN) and "max_new_tokens" not in self.settings
         return PROMISES_FORMAT if self.by_class or self.worst_in_group or own_loss else FIRST_FORMAT
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy.typing as npt
 import onnxruntime
 
-from offramp.runtime.errors import OfframpError
+from offramp.runtime.errors import OfframpError, OutputError
 from offramp.runtime.hardware import cpu_name
 
 _sessions: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -41,27 +41,32 @@ class CpuEngine:
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
             raise OfframpError(f"ONNX Runtime cannot load {graph}: {error}") from error
         _sessions.add(self._session)
+        self._graph = graph
         self._inputs = [value.name for value in self._session.get_inputs()]
         self._outputs = [value.name for value in self._session.get_outputs()]
         self._keys = [name.removeprefix("next_") for name in self._outputs]
 
     def run(self, inputs: Mapping[str, npt.NDArray[Any]]) -> dict[str, npt.NDArray[Any]]:
-        outputs = self._session.run(self._outputs, {name: inputs[name] for name in self._inputs})
+        try:
+            outputs = self._session.run(self._outputs, {n: inputs[n] for n in self._inputs})
+        except Exception as error:
+            raise _failed(self._graph, error) from error
         return dict(zip(self._keys, outputs, strict=True))
 
     def bind(self, fixed: Mapping[str, npt.NDArray[Any]]) -> "CpuBinding":
-        return CpuBinding(self._session, self._inputs, self._outputs, fixed)
+        return CpuBinding(self._graph, self._session, self._inputs, self._outputs, fixed)
 
 
 class CpuBinding:
     def __init__(
         self,
+        graph: Path,
         session: Any,
         inputs: list[str],
         outputs: list[str],
         fixed: Mapping[str, npt.NDArray[Any]],
     ) -> None:
-        self._session, self._binding = session, session.io_binding()
+        self._graph, self._session, self._binding = graph, session, session.io_binding()
         self._bound = {name: fixed[name] for name in inputs if name in fixed}  # keeps them alive
         for name, array in self._bound.items():
             self._binding.bind_cpu_input(name, array)
@@ -85,15 +90,25 @@ class CpuBinding:
 
     def run(self, inputs: Mapping[str, npt.NDArray[Any]]) -> dict[str, npt.NDArray[Any]]:
         binding, bound = self._binding, self._bound
-        for name in self._inputs:
-            if inputs[name] is not bound.get(name):
-                bound[name] = inputs[name]
-                binding.bind_cpu_input(name, inputs[name])
-        for name in self._outputs.values():
-            binding.bind_output(name)  # or the last run's result would be overwritten
-        self._session.run_with_iobinding(binding)
+        try:
+            for name in self._inputs:
+                if inputs[name] is not bound.get(name):
+                    bound[name] = inputs[name]
+                    binding.bind_cpu_input(name, inputs[name])
+            for name in self._outputs.values():
+                binding.bind_output(name)  # or the last run's result would be overwritten
+            self._session.run_with_iobinding(binding)
+        except Exception as error:
+            raise _failed(self._graph, error) from error
         values = binding.get_outputs_as_ortvaluevector()
         return {name.removeprefix("next_"): values[i].numpy() for i, name in self._outputs.items()}
+
+
+def _failed(graph: Path, error: Exception) -> OutputError:
+    cause = f"it needs the input {error}" if isinstance(error, KeyError) else str(error)
+    if "out of data bounds" in cause:  # as Gather words it
+        cause = f"a token id, token type or position lies past the model's embeddings ({cause})"
+    return OutputError(f"ONNX Runtime cannot run {graph.name}: {' '.join(cause.split())}")
 
 
 def environment() -> dict[str, str]:

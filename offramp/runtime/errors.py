@@ -1,5 +1,6 @@
 """What offramp raises and warns with."""
 
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -8,13 +9,23 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+# Control characters, and those that reorder a line or start another.
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class OfframpError(Exception):
     """Something the user can put right. The message is one line that names the cause."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__(), kept="\n\t")
+
 
 class OutputError(OfframpError):
     """The input was in order, and the model failed on it."""
+
+
+class TooLargeError(OfframpError):
+    """The input is past a limit on the work of one request."""
 
 
 class OverloadError(OfframpError):
@@ -34,7 +45,7 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("offramp.runtime."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, OfframpWarning, stacklevel=level)
+    warnings.warn(printable(message), OfframpWarning, stacklevel=level)
 
 
 @contextmanager
@@ -45,6 +56,11 @@ def needing(extra: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         error.add_note(f"This needs offramp's `{extra}` extra.")
         raise
+
+
+def printable(text: str, kept: str = "") -> str:
+    """Text from data or from a bundle must not steer a terminal, so such characters are escaped."""
+    return UNPRINTABLE.sub(lambda x: x[0] if x[0] in kept else ascii(x[0])[1:-1], text)
 
 
 def not_finite(where: str) -> OutputError:

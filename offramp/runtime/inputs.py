@@ -2,20 +2,24 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.schema import Kind
+from offramp.runtime.tables import Table, is_table, normalized, table_of
 
 MAX_CHARACTERS = 1_000_000
 MAX_DOCUMENTS = 10_000
+# The names that the first of two texts may have, and those of the second that go with each.
+PAIR_NAMES = {"text": ("text_pair",), "question": ("context",), "query": ("documents", "document")}
 
 Input = Any  # as a caller gives it; docs/commands.md lists the forms
 
@@ -56,8 +60,18 @@ class Picture:
 Parsed = Text | Query | Picture
 
 
+def characters_of(given: Parsed) -> float:
+    """How much there is to tokenize, with one more for each row. An image is never quick."""
+    if isinstance(given, Picture):
+        return math.inf
+    others = given.documents if isinstance(given, Query) else [given.text_pair or ""]
+    return sum(len(given.text) + len(each) + 1 for each in others)
+
+
 def parse_inputs(inputs: Iterable[Input] | Input, kind: Kind, most: int | None = None) -> list[Any]:
-    """One string, mapping or image is a batch of one."""
+    """One string, mapping or image is a batch of one, and a table is its rows."""
+    if (table := table_of(inputs)) is not None:
+        inputs = _rows_of(table)
     if isinstance(inputs, str | Mapping) or (kind == "images" and _is_image(inputs)):
         inputs = [inputs]
     if isinstance(inputs, bytes) or not isinstance(inputs, Iterable):
@@ -84,12 +98,22 @@ def parse_input(item: object, kind: Kind, where: str) -> Any:
     return row
 
 
+def _rows_of(table: Table) -> list[dict[str, Any]]:
+    names = [normalized(name) for name, _ in table]
+    used = {"image", "top_k", *PAIR_NAMES, *chain(*PAIR_NAMES.values())}
+    if twice := [name for name in names if name in used and names.count(name) > 1]:
+        raise OfframpError(f"two columns are named {twice[0]!r}")
+    if not {"image", *PAIR_NAMES} & set(names):
+        raise OfframpError(f"the table has no column 'text' among {', '.join(names) or 'none'}")
+    rows = zip(*(column for _, column in table), strict=True)
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
 def _halves(item: object, where: str) -> tuple[object, object]:
     if isinstance(item, Mapping):
-        first, second = ("text", "text_pair") if "text" in item else ("question", "context")
-        if first not in item:
+        if (first := next((name for name in PAIR_NAMES if name in item), None)) is None:
             raise OfframpError(f"{where} has no 'text' key")
-        return item[first], item.get(second)
+        return item[first], next((item[name] for name in PAIR_NAMES[first] if name in item), None)
     if isinstance(item, tuple | list) and len(item) == 2:
         return item[0], item[1]
     return item, None
@@ -102,11 +126,12 @@ def _query(item: object, where: str) -> Query:
         text, documents, top_k = item
     elif isinstance(item, Mapping) and "query" in item:
         text, documents, top_k = item["query"], item.get("documents"), item.get("top_k")
+        documents = item.get("document") if documents is None else documents
     else:
         (text, documents), top_k = _halves(item, where), None
     if isinstance(documents, str):
         documents = (documents,)
-    if isinstance(documents, Mapping | bytes) or not isinstance(documents, Iterable):
+    if is_table(documents) or isinstance(documents, bytes) or not isinstance(documents, Iterable):
         raise OfframpError(f"{where} has no list of documents, and this bundle ranks them")
     if len(documents := list(islice(documents, MAX_DOCUMENTS + 1))) > MAX_DOCUMENTS:
         raise OfframpError(f"{where} has more than {MAX_DOCUMENTS:,} documents, which is the limit")

@@ -1,17 +1,16 @@
 """From a bundle's folder to what a `Model` serves."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from offramp.runtime import canaries
 from offramp.runtime.audit import Audit, Auditor, log
 from offramp.runtime.backends import BACKENDS
-from offramp.runtime.batching.batcher import Opener
-from offramp.runtime.batching.encoder import EncoderLane
-from offramp.runtime.batching.generator import GeneratorLane
-from offramp.runtime.bundle import AnyBundle, open_bundle, read_manifest
+from offramp.runtime.batching.dispatcher import Work
+from offramp.runtime.batching.encoder import EncoderWork
+from offramp.runtime.batching.generator import GeneratorWork
+from offramp.runtime.bundle import AnyBundle, reading
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError, look_up, warn
 from offramp.runtime.predictor import Predictor
@@ -41,7 +40,7 @@ class Options:
 
 
 class Loaded:
-    """A call keeps the one that it started with."""
+    """A bundle's engines and certificate. `swap` replaces it; calls in flight keep the old one."""
 
     def __init__(
         self, worker: Worker, certificate: Certificate | None = None, max_batch: int = MAX_BATCH
@@ -51,13 +50,11 @@ class Loaded:
         self.after_alarm: Loaded | None = None
         self.covered_batch = certificate.settings.get("batch_size") if certificate else None
         self.top_k = certificate.settings.get("top_k") if certificate else None
-        self.lane: Opener
+        self.work: Work
         if isinstance(worker, Predictor):
-            self.lane = partial(EncoderLane, worker, max_batch)
+            self.work = EncoderWork(worker, max_batch)
         else:
-            self.lane = partial(
-                GeneratorLane, worker, min(max_batch, self.covered_batch or max_batch)
-            )
+            self.work = GeneratorWork(worker, min(max_batch, self.covered_batch or max_batch))
 
     @property
     def current(self) -> "Loaded":
@@ -67,14 +64,7 @@ class Loaded:
 
 
 def load_folder(root: Path, options: Options) -> Loaded:
-    while True:
-        manifest = read_manifest(root)
-        try:
-            return _load(open_bundle(root), options)
-        except Exception:
-            # A writer deletes the files of the manifest that it replaces, so read the new one.
-            if read_manifest(root) == manifest:
-                raise
+    return reading(root, lambda bundle: _load(bundle, options))
 
 
 def _load(bundle: AnyBundle, options: Options) -> Loaded:

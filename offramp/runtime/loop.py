@@ -22,6 +22,14 @@ class Answers(NamedTuple):
     depths: Array  # [rows]
 
 
+def always(*_: object) -> bool:
+    return True
+
+
+class Abandoned(Exception):
+    """Nobody waits for a batch's rows any more."""
+
+
 class Batch(Protocol):
     """Rows on their way through the stages. It holds their hidden state."""
 
@@ -49,8 +57,13 @@ class Runner(Protocol):
     def pools(self, tokens: int) -> bool:
         """Whether several inputs' rows, with this many tokens in all, may share such a batch."""
 
-    def batch(self, rows: Sequence[Tokens], least_rows: int) -> Batch:
-        """A backend that pads its batches pads this one to `least_rows` or more."""
+    def batch(
+        self, rows: Sequence[Tokens], least_rows: int, wanted: Callable[[], bool] = always
+    ) -> Batch:
+        """A backend that pads its batches pads this one to `least_rows` or more.
+
+        One that runs a batch in slices raises `Abandoned` between them, once it is not `wanted`.
+        """
 
     def call(self, work: Callable[[], T]) -> T:
         """Do `work` where batches may be used."""
@@ -138,7 +151,7 @@ class Flow(Generic[K]):
         batch_size: int,
         answer: Callable[[K, Any, int], None],
         least_rows: int = 1,
-        wanted: Callable[[K], bool] = lambda _: True,
+        wanted: Callable[[K], bool] = always,
         rule: Callable[[list[K], list[float], float], list[bool]] = each_alone,
     ) -> None:
         self._chain, self._size, self._least = chain, batch_size, least_rows
@@ -157,8 +170,13 @@ class Flow(Generic[K]):
                 done(len(group))
 
     def start_together(self, tickets: list[K], rows: Sequence[Tokens]) -> None:
-        runner = self._chain.runner
-        runner.call(lambda: self._advance(0, runner.batch(rows, self._least), tickets))
+        runner, is_wanted = self._chain.runner, self._wanted
+
+        def wanted() -> bool:
+            return any(map(is_wanted, tickets))
+
+        if wanted():
+            runner.call(lambda: self._advance(0, runner.batch(rows, self._least, wanted), tickets))
 
     def finish(self) -> None:
         while self.waiting:
@@ -181,7 +199,10 @@ class Flow(Generic[K]):
                 if self._waits(batch, going):
                     self.waiting[index] = batch, going
                     return
-            outputs = batch.run(stage.graph)
+            try:
+                outputs = batch.run(stage.graph)
+            except Abandoned:
+                return
             if index + 1 == len(stages):
                 leaving = [True] * len(going)
             elif stage.threshold is None:

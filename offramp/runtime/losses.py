@@ -147,7 +147,7 @@ LOSSES = {
     "multi-label": Loss(
         "label_set",
         "gives another set of labels than the original model",
-        lambda a, b: a.labels != b.labels,
+        lambda a, b: set(a.labels) != set(b.labels),
     ),
     "token-classification": Loss(
         "entities",

@@ -9,7 +9,7 @@ from numbers import Real
 from time import monotonic
 from typing import Any, Literal, Self
 
-from offramp.runtime.audit import Audit, AuditStatus
+from offramp.runtime.audit import Answered, Audit, AuditStatus
 from offramp.runtime.batching.awaiting import Stream, results
 from offramp.runtime.batching.batcher import Batcher
 from offramp.runtime.batching.request import Request
@@ -62,8 +62,9 @@ class Model:
         loaded = self._open()
         predictor, texts = _predictor(loaded), parse_inputs(inputs, self._info.kind)
         _check_top_k(loaded, texts)
-        found = predictor.predict(texts, require_count("batch_size", batch_size))
-        _offer(loaded, texts, found, None)
+        require_count("batch_size", batch_size)
+        found = predictor.answer(items := predictor.encode(texts), batch_size)
+        _offer(loaded, texts, map(Answered, items, found), None)
         return found
 
     def rank(
@@ -108,7 +109,7 @@ class Model:
                 "batch at calibration"
             )
         found = writer.generate(texts, batch_size, most)
-        _offer(loaded, texts, found, most)
+        _offer(loaded, texts, map(Answered, texts, found), most)
         return found
 
     def stream(self, text: Input, *, max_new_tokens: int | None = None) -> Iterator[str]:
@@ -116,7 +117,7 @@ class Model:
         loaded = self._open()
         writer, most = _writer(loaded, max_new_tokens)
         pieces = writer.stream(row := parse_input(text, self._info.kind, "the input"), most)
-        _offer(loaded, [row], [None], most)
+        _offer(loaded, [row], [Answered(row, None)], most)
         return pieces
 
     def submit(
@@ -228,9 +229,9 @@ class Model:
             Request(text, f"input {index}", deadline, most, on_piece)
             for index, text in enumerate(texts)
         ]
-        self._batcher.put(loaded.lane, requests)
-        _offer(loaded, texts, futures := [request.future for request in requests], most)
-        return futures
+        self._batcher.put(loaded.work, requests)
+        _offer(loaded, texts, requests, most)
+        return [request.future for request in requests]
 
 
 def load(
@@ -279,13 +280,14 @@ def _check_top_k(loaded: Loaded, inputs: Sequence[Any]) -> None:
         warn(f"the certificate covers top_k={loaded.top_k}, not {min(others)}")
 
 
-def _offer(loaded: Loaded, texts: Sequence[Any], answers: Sequence[Any], most: int | None) -> None:
-    """Only what the certificate covers is audited."""
-    if loaded.auditor and most == getattr(loaded.worker.info, "max_new_tokens", None):
-        both = zip(texts, answers, strict=True)
-        loaded.auditor.offer(
-            [x for x in both if getattr(x[0], "top_k", None) in (None, loaded.top_k)]
-        )
+def _offer(
+    loaded: Loaded, texts: Sequence[Any], cases: Iterable[Answered | Request], most: int | None
+) -> None:
+    """Only what the certificate covers is audited. The rest counts as skipped."""
+    if loaded.auditor:
+        length = most == getattr(loaded.worker.info, "max_new_tokens", None)
+        covered = (length and getattr(x, "top_k", None) in (None, loaded.top_k) for x in texts)
+        loaded.auditor.offer([x if ok else None for x, ok in zip(cases, covered, strict=True)])
 
 
 def _kind(loaded: Loaded) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from offramp.runtime.loop import Chain, Flow, Runner, each_alone
+from offramp.runtime.loop import Chain, Flow, Runner, always, each_alone
 from offramp.runtime.tasks import Item, Task
 from offramp.runtime.tokenizer import Tokens
 
@@ -50,7 +50,7 @@ class Passage(Generic[K]):
         batch_size: int,
         answer: Callable[[K, Item, Outcome], None],
         least_rows: int = 1,
-        wanted: Callable[[K], bool] = lambda _: True,
+        wanted: Callable[[K], bool] = always,
     ) -> None:
         self._runner, self._answer, self._size = chain.runner, answer, batch_size
         self.flow: Flow[_Seat] = Flow(

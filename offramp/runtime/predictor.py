@@ -23,7 +23,12 @@ class Predictor:
         self.chain = backend.chain(bundle, policy, threads)
 
     def predict(self, inputs: Sequence[Parsed], batch_size: int) -> list[Any]:
-        items = [self.task.encode(given, f"input {i}") for i, given in enumerate(inputs)]
+        return self.answer(self.encode(inputs), batch_size)
+
+    def encode(self, inputs: Sequence[Parsed]) -> list[Item]:
+        return [self.task.encode(given, f"input {i}") for i, given in enumerate(inputs)]
+
+    def answer(self, items: Sequence[Item], batch_size: int) -> list[Any]:
         found = enumerate(
             zip(items, outcomes(self.chain, self.task, items, batch_size), strict=True)
         )

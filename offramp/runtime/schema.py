@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-FORMAT_VERSION = 4  # the newest that this release reads
-# A bundle states the oldest format that it needs, so that older releases open what they can.
-FIRST_FORMAT, GENERATOR_FORMAT, PROMISES_FORMAT, ENCODER_FORMAT = 1, 2, 3, 4
+FORMAT_VERSION = 5  # the newest that this release reads
+# A calibration raises a bundle's format only as far as it must, so that older releases open it.
+FIRST_FORMAT, PROMISES_FORMAT, SAMPLING_FORMAT = 1, 3, 5
 MANIFEST = "manifest.json"
 PACKED = "packed"  # the CPU's lowering
 PADDED = ("plain", "fused")  # the GPU's: for TensorRT, and for ONNX Runtime
@@ -18,6 +18,7 @@ PADDED = ("plain", "fused")  # the GPU's: for TensorRT, and for ONNX Runtime
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
 Activation = Literal["softmax", "sigmoid", "none"]
 Aggregation = Literal["simple", "first", "max", "average"]
+Truncation = Literal["longest_first", "only_first", "only_second"]
 Kind = bool | Literal["queries", "images"]  # of input; for texts, whether they come in pairs
 
 
@@ -37,6 +38,10 @@ class Tokenization(Document):
     token_types: bool  # False: the original is given zeros, even for a pair
     split_special_tokens: bool
     unknown_id: int | None = later(None)  # for entities
+    # The rest are a cross-encoder's, as sentence-transformers saves them.
+    prefix: str = later("")  # its default prompt, before the first text
+    truncation: Truncation = later("longest_first")
+    empty_pairs: bool = later(False)  # an empty second text makes a pair, as it always does to rank
 
 
 class ModelInfo(Document):

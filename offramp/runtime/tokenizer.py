@@ -1,6 +1,7 @@
 """Turns texts into token ids, as transformers does for the checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,11 +9,11 @@ import tokenizers
 
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.excerpts import GROWTH, Excerpt, encoded, excerpt
 from offramp.runtime.inputs import Text
 from offramp.runtime.schema import Tokenization
 
 GREY = 128  # the pixel value that a graph gets as 0
-LONG = 10_000  # characters; a few milliseconds
 
 
 class Tokens(NamedTuple):
@@ -35,14 +36,65 @@ def open_tokenizer(path: Path, settings: Tokenization) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def encoded(
-    tokenizer: tokenizers.Tokenizer, text: str, pair: str | None = None, special: bool = True
-) -> tokenizers.Encoding:
-    """`encode` holds the GIL, which would stall a host's event loop. `encode_batch` does not, but
-    it starts a pool of threads, so only long texts take it."""
-    if len(text) + len(pair or "") < LONG:
-        return tokenizer.encode(text, pair, add_special_tokens=special)
-    return tokenizer.encode_batch([(text, pair) if pair else text], add_special_tokens=special)[0]
+def some_text(tokenizer: tokenizers.Tokenizer) -> str:
+    """One that has tokens, whatever script the vocabulary is in."""
+    for token in range(-1, tokenizer.get_vocab_size()):
+        text = "a" if token < 0 else tokenizer.decode([token])
+        if tokenizer.decode(encoded(tokenizer, text).ids).strip(" \N{REPLACEMENT CHARACTER}"):
+            return text
+    raise OfframpError("the model's tokenizer has no tokens but special ones")
+
+
+class Template:
+    """Where a tokenizer puts its special tokens around one text or two, and the token types."""
+
+    def __init__(self, example: tokenizers.Encoding, typed: bool) -> None:
+        types = example.type_ids if typed else [0] * len(example)
+        tokens = zip(example.sequence_ids, types, example.ids, strict=True)
+        # The number of a text or None, a token type, and the special tokens.
+        self._slots = [
+            (owner, kind, [token for *_, token in run] if owner is None else [])
+            for (owner, kind), run in groupby(tokens, lambda token: token[:2])
+        ]
+        self.specials = sum(len(ids) for *_, ids in self._slots)
+
+    def filled(self, texts: Sequence[list[int]], truncated: bool) -> Tokens:
+        row = Tokens([], [], truncated)
+        for owner, kind, specials in self._slots:
+            ids = specials if owner is None else texts[owner]
+            row.ids.extend(ids)
+            row.types.extend([kind] * len(ids))
+        return row
+
+    def start_of(self, number: int, texts: Sequence[list[int]]) -> int:
+        """The position in the row of that text's first token."""
+        slots = self._slots[: [owner for owner, *_ in self._slots].index(number)]
+        return sum(len(ids if owner is None else texts[owner]) for owner, _, ids in slots)
+
+
+class _Lazy:
+    """A text that is tokenized no further than needed. Its `ids` stop at one more than `room`."""
+
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, text: str, room: int, from_end: bool
+    ) -> None:
+        self._tokenizer, self._text, self._from_end = tokenizer, text, from_end
+        self._read(room + 1)
+        ids = self.excerpt.encoding.ids
+        self.ids: list[int] = ids[-room - 1 :] if from_end else ids[: room + 1]
+
+    def kept(self, count: int) -> list[int]:
+        return self.ids[max(len(self.ids) - count, 0) :] if self._from_end else self.ids[:count]
+
+    def is_longer(self, other: "_Lazy") -> bool:
+        """Reads on until the shorter one ends."""
+        while not (behind := other if other._known < self._known else self).excerpt.whole:
+            behind._read(behind._known * GROWTH)
+        return behind is other
+
+    def _read(self, count: int) -> None:
+        self.excerpt: Excerpt = excerpt(self._tokenizer, self._text, count, self._from_end)
+        self._known = len(self.excerpt.encoding) if self.excerpt.whole else count
 
 
 class Tokenizer:
@@ -50,27 +102,45 @@ class Tokenizer:
 
     def __init__(self, path: Path, settings: Tokenization) -> None:
         self._settings = settings
-        self._tokenizer = open_tokenizer(path, settings)
-        self.marks_subwords = bool(
-            getattr(self._tokenizer.model, "continuing_subword_prefix", None)
-        )
+        self._tokenizer = tokenizer = open_tokenizer(path, settings)
+        self.marks_subwords = bool(getattr(tokenizer.model, "continuing_subword_prefix", None))
+        text = some_text(tokenizer)
+        self.single = Template(tokenizer.encode(text), settings.token_types)
+        self.pair = Template(tokenizer.encode(text, text), settings.token_types)
 
-    def encode(self, row: Text) -> Tokens:
-        return self.located(row)[0]
+    def encode(self, row: Text, where: str = "an input") -> Tokens:
+        # transformers' pipelines read a pair with an empty second text as a single text.
+        if row.text_pair or (row.text_pair is not None and self._settings.empty_pairs):
+            return next(self.pairs(row.text, [row.text_pair], where))
+        return self._alone(row.text, where)[0]
 
-    def located(self, row: Text) -> tuple[Tokens, tokenizers.Encoding, Sequence[int]]:
-        """With the uncut encoding, and the positions in it that were kept."""
-        encoding, ids, types = self.whole(row)
-        if len(ids) <= self._settings.max_length:
-            return Tokens(ids, types), encoding, range(len(ids))
-        kept = self._kept_positions(encoding.sequence_ids)
-        return Tokens([ids[i] for i in kept], [types[i] for i in kept], True), encoding, kept
+    def located(self, row: Text, where: str) -> tuple[Tokens, dict[int, tuple[int, int]]]:
+        """Of a single text, with the characters that each of its own tokens spans, by position."""
+        tokens, text = self._alone(row.text, where)
+        count, (encoding, start, *_) = len(tokens.ids) - self.single.specials, text.excerpt
+        first = len(encoding) - count if self._settings.truncation_side == "left" else 0
+        spans = (encoding.token_to_chars(first + i) or (0, 0) for i in range(count))
+        places = enumerate(spans, self.single.start_of(0, []))
+        return tokens, {at: (start + begins, start + ends) for at, (begins, ends) in places}
 
-    def whole(self, row: Text) -> tuple[tokenizers.Encoding, list[int], list[int]]:
-        # As in transformers' pipelines, an empty second text makes the row a single text.
-        encoding = encoded(self._tokenizer, row.text, row.text_pair or None)
-        ids = encoding.ids
-        return encoding, ids, encoding.type_ids if self._settings.token_types else [0] * len(ids)
+    def pairs(self, text: str, others: Sequence[str], where: str) -> Iterator[Tokens]:
+        """`text` with each of `others`. It is tokenized once for all of them."""
+        room = self._settings.max_length - self.pair.specials
+        first = self._lazy(self._settings.prefix + text, room)
+        for other in others:
+            second = self._lazy(other, room)
+            if cut := len(first.ids) + len(second.ids) > room:
+                share = self._share_of_first(first, second, room, where)
+                ids = first.kept(share), second.kept(room - share)
+            else:
+                ids = first.ids, second.ids
+            yield _with_tokens(self.pair.filled(ids, cut), where)
+
+    def first_ids(self, text: str, count: int) -> list[int]:
+        return _Lazy(self._tokenizer, text, count, False).kept(count)
+
+    def whole(self, text: str) -> tokenizers.Encoding:
+        return encoded(self._tokenizer, text)
 
     def piece(self, token: int) -> str:
         return self._tokenizer.id_to_token(token) or ""
@@ -79,15 +149,32 @@ class Tokenizer:
         decoder = self._tokenizer.decoder
         return str(decoder.decode(pieces)) if decoder else " ".join(pieces)
 
-    def _kept_positions(self, owners: list[int | None]) -> list[int]:
-        """transformers' `longest_first`. `owners` says which text each token came from."""
-        special, first, second = (
-            [i for i, owner in enumerate(owners) if owner == wanted] for wanted in (None, 0, 1)
-        )
-        room = self._settings.max_length - len(special)
-        shorter, longer = sorted((first, second), key=len)
-        share = min(len(shorter), room // 2)
-        for positions, count in ((shorter, share), (longer, room - share)):
-            start = len(positions) - count if self._settings.truncation_side == "left" else 0
-            special += positions[start : start + count]
-        return sorted(special)
+    def _lazy(self, text: str, room: int) -> _Lazy:
+        return _Lazy(self._tokenizer, text, room, self._settings.truncation_side == "left")
+
+    def _alone(self, text: str, where: str) -> tuple[Tokens, _Lazy]:
+        room = self._settings.max_length - self.single.specials
+        found = self._lazy(self._settings.prefix + text, room)
+        row = self.single.filled([found.kept(room)], len(found.ids) > room)
+        return _with_tokens(row, where), found
+
+    def _share_of_first(self, first: _Lazy, second: _Lazy, room: int, where: str) -> int:
+        """Of the tokens that there is room for, as transformers' truncation strategies have it."""
+        ones, others, strategy = len(first.ids), len(second.ids), self._settings.truncation
+        if strategy != "longest_first":
+            if (spared := others if strategy == "only_first" else ones) >= room:
+                raise OfframpError(
+                    f"{where}: this model's truncation is {strategy}, and the other text fills "
+                    f"its {self._settings.max_length} tokens"
+                )
+            return room - spared if strategy == "only_first" else spared
+        share = min(ones, others, room // 2)
+        # Only where an odd token is left over does it matter which of two long texts is longer.
+        longer = first.is_longer(second) if ones == others > room and room % 2 else ones > others
+        return room - share if longer else share
+
+
+def _with_tokens(row: Tokens, where: str) -> Tokens:
+    if not row.ids:
+        raise OfframpError(f"{where} has no tokens, and this model needs at least one")
+    return row

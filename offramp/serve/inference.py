@@ -1,12 +1,11 @@
 """The Open Inference Protocol (KServe v2) over HTTP, with Triton's binary tensors."""
 
 import json
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,7 +15,7 @@ from offramp.runtime.version import __version__
 from offramp.serve.plain import ERRORS
 from offramp.serve.responses import as_json
 from offramp.serve.service import Service
-from offramp.serve.tensors import flattened, texts_from, to_bytes
+from offramp.serve.tensors import LENGTH, flattened, texts_from, to_bytes
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"
@@ -44,16 +43,24 @@ OUTPUTS = {
     },
 }
 RAGGED = ("labels", "exit_layers", "order", "scores")  # [rows, longest], filled up with "" or 0
+Size = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Message(BaseModel):
     model_config = ConfigDict(strict=True)
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _null_is_left_out(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
+        """Clients such as KServe's own write null for an optional field."""
+        field = cls.model_fields[str(info.field_name)]
+        return field.get_default() if value is None and not field.is_required() else validate(value)
+
 
 class Parameters(Message):
     """Those of requests, inputs and outputs. Others are ignored, as the protocol allows."""
 
-    binary_data_size: NonNegativeInt | None = None
+    binary_data_size: Size | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
     timeout: int = Field(default=0, ge=0, lt=2**64)  # microseconds, as in Triton
@@ -68,9 +75,9 @@ class Named(Message):
 
 
 class Tensor(Named):
-    shape: list[NonNegativeInt] = Field(min_length=1, max_length=2)
+    shape: list[Size] = Field(min_length=1, max_length=2)
     datatype: str
-    data: list[Any] = []
+    data: list[Any] | None = None
 
 
 class Inference(Message):
@@ -103,6 +110,8 @@ def routes(service: Service) -> APIRouter:
                 raise OfframpError(
                     "the classification and shared-memory extensions are not supported"
                 )
+        if len({each.name for each in wanted}) < len(wanted):
+            raise OfframpError("an output is asked for twice")
         datatypes = [look_up(offered, each.name, "output") for each in wanted]
         given = asked.parameters
         settings = service.settings(given.timeout / 1e6, given.max_new_tokens)
@@ -175,22 +184,30 @@ def field_of(result: Any, name: str) -> Any:
 def _rows(service: Service, asked: Inference, binary: bytes) -> list[dict[str, Any]]:
     columns: dict[str, list[Any]] = {}
     for tensor in asked.inputs:
-        field, count = look_up(INPUTS, tensor.name, "input"), math.prod(tensor.shape)
-        service.check_rows(count)
+        field, count = look_up(INPUTS, tensor.name, "input"), tensor.shape[0]
         if tensor.datatype != "BYTES" or field in columns:
             raise OfframpError(f"{tensor.name} must be given once, with the datatype BYTES")
         if tensor.shape[1:] not in ([], [1]):
             raise OfframpError(f"the shape of {tensor.name} must be [rows] or [rows, 1]")
-        if (size := tensor.parameters.binary_data_size) is None:
-            columns[field] = list(flattened(tensor.data))
+        if ((size := tensor.parameters.binary_data_size) is None) == (tensor.data is None):
+            raise OfframpError(f"{tensor.name} must have either `data` or a binary_data_size")
+        if size is None:
+            columns[field] = flattened(tensor.data or [], tensor.shape, tensor.name)
+        elif size > len(binary):
+            raise OfframpError(
+                f"the binary_data_size of {tensor.name} is {size:,}, and the body has "
+                f"{len(binary):,} bytes left"
+            )
         else:
+            service.check_rows(count if count * LENGTH.size <= size else 0)  # before they are read
             columns[field], binary = texts_from(binary[:size], count, tensor.name), binary[size:]
-        if len(columns[field]) != count:
-            raise OfframpError(f"{tensor.name} does not have the {count} element(s) of its shape")
+        service.check_rows(count)
     if binary:
         raise OfframpError(f"{len(binary):,} bytes of the body belong to no input")
     if (main := input_names(service.model._info)[0]) not in columns:
         raise OfframpError(f"expected the input `{main}`")
+    if unread := columns.keys() - input_names(service.model._info) - {"text_pair"}:
+        raise OfframpError(f"this model has no input `{min(unread)}`")
     if service.ranks:
         if len(columns["text"]) != 1:
             raise OfframpError("expected one query in `text`, and its documents in `text_pair`")

@@ -57,7 +57,10 @@ class Metrics(Collector):
         if audit := model.audit:
             counters |= {
                 "audits": ("Inputs that were compared with the original", audit.audits),
-                "audits_skipped": ("Drawn while the audit's backlog was full", audit.skipped),
+                "audits_skipped": (
+                    "Drawn with a full backlog, or uncertified settings",
+                    audit.skipped,
+                ),
                 "audits_failed": ("Audits that ended in an error", audit.failed),
             }
             gauges |= {

@@ -26,7 +26,7 @@ ERRORS: dict[int | str, dict[str, Any]] = {
     for status, meaning in {
         400: "Bad input",
         401: "The API key is missing or wrong",
-        413: "Too many bytes or inputs",
+        413: "Too many bytes, inputs, tokens or pixels",
         429: "The queue is full",
         503: "No answer within the timeout",
     }.items()

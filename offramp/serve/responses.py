@@ -9,9 +9,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from offramp.runtime.errors import DeadlineError, OfframpError, OutputError, OverloadError
+from offramp.runtime.errors import (
+    DeadlineError,
+    OfframpError,
+    OutputError,
+    OverloadError,
+    TooLargeError,
+)
 
 STATUSES: dict[type[Exception], int] = {
+    TooLargeError: 413,
     OverloadError: 429,
     DeadlineError: 503,
     OutputError: 500,

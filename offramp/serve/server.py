@@ -9,7 +9,7 @@ import threading
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 
@@ -17,6 +17,7 @@ from offramp.runtime.errors import OfframpError
 from offramp.runtime.hub import repository_of
 from offramp.runtime.model import load
 from offramp.serve.app import create_app
+from offramp.serve.connection import Connection
 from offramp.serve.service import Limits, Service
 
 BACKLOG = 4096  # connections
@@ -30,6 +31,7 @@ def serve(
         service = Service(model, name_of(bundle), limits)
         config = uvicorn.Config(
             create_app(service, api_key),
+            http=cast(Any, partial(Connection, timeout=limits.timeout)),
             log_level="warning",
             access_log=False,
             backlog=BACKLOG,

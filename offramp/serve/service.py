@@ -10,19 +10,25 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from offramp.runtime.batching.batcher import Allowance
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.schema import GeneratorInfo
 from offramp.runtime.inputs import parse_inputs
 from offramp.runtime.model import Model
+from offramp.runtime.tasks.images import MAX_PIXELS
 from offramp.serve.metrics import Metrics
+
+LEAST_TOKENS = 262_144
+PIXELS_A_BYTE = 64  # a photograph as a JPEG has up to 30
 
 
 @dataclass(frozen=True)
 class Limits:
     max_body: int = 2_000_000  # bytes
     max_rows: int = 256
+    max_tokens: int | None = None  # that a request's inputs are read as. None: as `Service` has it.
     max_new_tokens: int | None = None  # None: the certified number
-    timeout: float = 30.0  # seconds, for the body and again for the answer
+    timeout: float = 30.0  # seconds, for the headers, for the body and for the answer
 
 
 class Service:
@@ -30,6 +36,10 @@ class Service:
         self.model, self.name, self.limits = model, name, limits
         self.metrics = Metrics(model)
         self.max_rows = min(limits.max_rows, model._batcher.most_waiting)
+        # By default, only the windows of long contexts can pass the first.
+        tokens = max(LEAST_TOKENS, self.max_rows * model._info.tokenization.max_length)
+        pixels = max(MAX_PIXELS, PIXELS_A_BYTE * limits.max_body)
+        model._batcher.allowance = Allowance(limits.max_tokens or tokens, pixels)
         self.generates = isinstance(model._info, GeneratorInfo)
         self.ranks = model._info.task == "reranking"
         if limits.max_new_tokens is not None and not self.generates:
@@ -111,7 +121,8 @@ def _file_of(image: object, where: str) -> bytes:
         return image
     with suppress(ValueError):
         if isinstance(image, str):
-            return base64.b64decode(re.sub(r"^data:[\w/+.-]*;base64,|\s", "", image), validate=True)
+            start = found.end() if (found := re.match(r"data:[\w/+.-]*;base64,", image)) else 0
+            return base64.b64decode("".join(image[start:].split()), validate=True)
     raise OfframpError(f"{where}: expected an image file in base64")
 
 

@@ -1,7 +1,7 @@
 """The Open Inference Protocol's tensors, as JSON and in Triton's binary extension."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ def texts_from(data: bytes, count: int, name: str) -> list[str | bytes]:
             start = at + LENGTH.size
             at = start + LENGTH.unpack_from(data, at)[0]
             texts.append(data[start:at] if name == "image" else data[start:at].decode())
-    except struct.error:
+    except (struct.error, OverflowError):
         at = -1
     except UnicodeDecodeError:
         raise OfframpError(f"element {len(texts)} of {name} is not UTF-8") from None
@@ -35,7 +35,12 @@ def to_bytes(values: Sequence[Any], datatype: str) -> bytes:
     return b"".join(LENGTH.pack(len(each)) + each for each in map(str.encode, values))
 
 
-def flattened(data: list[Any]) -> Iterator[Any]:
-    """JSON data may be nested as its shape is."""
-    for item in data:
-        yield from item if isinstance(item, list) else [item]
+def flattened(data: list[Any], shape: Sequence[int], name: str) -> list[Any]:
+    """JSON data is flat, or nested as its shape [rows, 1] is."""
+    if len(data) != shape[0]:
+        raise OfframpError(f"{name} does not have the {shape[0]} element(s) of its shape")
+    if not any(isinstance(item, list) for item in data):
+        return data
+    if len(shape) == 1 or not all(isinstance(item, list) and len(item) == 1 for item in data):
+        raise OfframpError(f"the data of {name} is not nested as its shape {list(shape)} is")
+    return [item for (item,) in data]

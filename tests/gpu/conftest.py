@@ -32,3 +32,8 @@ def backend(request, tmp_path_factory):
 @pytest.fixture(scope="session")
 def copied(tmp_path_factory):
     return lambda bundle: shutil.copytree(bundle, tmp_path_factory.mktemp("copy") / "bundle")
+
+
+@pytest.fixture
+def own_cache():
+    """Here the tests share one, so that a plan is built once."""

@@ -12,7 +12,7 @@ from offramp.calibrate.pvalues import mean_interval
 from offramp.data.labels import references_of
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Row
-from offramp.data.splits import SEED
+from offramp.data.units import SEED
 from offramp.graphs.generation.flops import original_flops, served_flops
 from offramp.graphs.generation.spec import Exits, GeneratorSpec
 from offramp.progress import bar
@@ -66,6 +66,9 @@ def evaluate_texts(
     check: bool,
 ) -> TextEvaluation:
     info, (policy, certificate) = bundle.info, bundle.target(backend)
+    ledger = bundle.read(bundle.manifest.ledger, Ledger)  # now, as a writer may replace the files
+    spec = bundle.read(bundle.manifest.specs["fp32"], GeneratorSpec)
+    heads = bundle.read(info.heads, Exits).by_precision["fp32"]
     distance = certified_distance(certificate, distance_name)
     references = [references_of(row) for row in rows]
     if check and distance.name != certificate.loss:
@@ -93,11 +96,8 @@ def evaluate_texts(
         losses = Judge(distance, original_known, wanted).losses(served_known)
     counted = [rows[i] for i in known] if certificate.consistency == "risk" else rows
     judged = list(map(Judged, counted, losses.tolist()))
-    ledger = bundle.read(bundle.manifest.ledger, Ledger)
     scores = [quality(side, wanted) for side in (served_known, original_known)]
 
-    spec = bundle.read(bundle.manifest.specs["fp32"], GeneratorSpec)
-    heads = bundle.read(info.heads, Exits).by_precision["fp32"]
     sources, lengths = np.array(
         [(len(a.ids), len(b.tokens)) for a, b in zip(tokens, theirs, strict=True)]
     ).T

@@ -1,15 +1,17 @@
 """Loads a generator in fp32 with its prompt and rules, or refuses it."""
 
+from copy import deepcopy
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-import torch
 import transformers
 from pydantic import ValidationError
 
-from offramp.export.checkpoint import check_tokenizer, from_pretrained
 from offramp.export.generation.families import GENERATORS
+from offramp.export.generation.templates import prompt_of
 from offramp.export.options import ModelOptions
+from offramp.export.pretrained import load_tokenizer, load_weights
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.schema import Prompt, Rules
 from offramp.runtime.schema import Tokenization
@@ -17,6 +19,7 @@ from offramp.runtime.schema import Tokenization
 MAX_NEW_TOKENS = 256
 MAX_LENGTH = 512  # where neither the tokenizer nor the model states a limit
 UNSTATED = 10**9  # transformers' stand-in for no limit is far above this
+WINDOWS = ("sliding_window", "attention_chunk_size")
 # Settings that change transformers' output and that offramp does not apply, with their off values.
 NOT_APPLIED: dict[str, object] = {
     "num_beams": 1,
@@ -46,22 +49,22 @@ class Checkpoint:
     start_token: int | None
     positions: int | None
     max_new_tokens: int
+    greedy: Any  # the checkpoint's own generation config, with the `ignored` settings off
 
 
 def load_checkpoint(source: str, config: Any, options: ModelOptions) -> Checkpoint:
     model = _model(source, config)
-    tokenizer = from_pretrained(transformers.AutoTokenizer.from_pretrained, source)
-    check_tokenizer(source, tokenizer, model.get_input_embeddings().num_embeddings)
-    asked = model.generation_config
+    tokenizer, asked = load_tokenizer(source, model), model.generation_config
     rules, start = _rules(source, asked, config.vocab_size), None
     if config.is_encoder_decoder:
         start = asked.decoder_start_token_id
         if not isinstance(start := asked.bos_token_id if start is None else start, int):
             raise OfframpError(f"{source} does not name one decoder_start_token_id")
+    _check_ids(source, rules, start, config.vocab_size)
     kept = rules.model_dump(mode="json", exclude_defaults=True)
     model.generation_config = transformers.GenerationConfig(decoder_start_token_id=start, **kept)
 
-    positions = getattr(config, "max_position_embeddings", None)
+    positions = _positions(config, options)
     most = options.max_new_tokens or _default_new_tokens(asked, start, positions)
     if positions is not None and most >= positions:
         raise OfframpError(f"--max-new-tokens must be below {positions}, the model's length")
@@ -69,7 +72,7 @@ def load_checkpoint(source: str, config: Any, options: ModelOptions) -> Checkpoi
     if options.max_length is not None and room is not None and options.max_length > room:
         raise OfframpError(f"--max-length must be at most {room}, got {options.max_length}")
     stated = min(room or UNSTATED, int(tokenizer.model_max_length))
-    prompt = _prompt(source, tokenizer, options)
+    prompt = prompt_of(source, tokenizer, options)
     tokenization = Tokenization(
         file="tokenizer.json",
         max_length=options.max_length or (stated if stated < UNSTATED else MAX_LENGTH),
@@ -84,7 +87,16 @@ def load_checkpoint(source: str, config: Any, options: ModelOptions) -> Checkpoi
         if getattr(asked, name, None) not in (None, off)
     )
     return Checkpoint(
-        model, tokenizer, tokenization, prompt, rules, ignored, start, positions, most
+        model,
+        tokenizer,
+        tokenization,
+        prompt,
+        rules,
+        ignored,
+        start,
+        positions,
+        most,
+        _greedy(asked),
     )
 
 
@@ -98,11 +110,46 @@ def _model(source: str, config: Any) -> Any:
     for option in ("quantization_config", "add_cross_attention"):
         if getattr(config, option, None):
             raise OfframpError(f"unsupported {config.model_type} option: {option}")
-    load = getattr(transformers, supported[0]).from_pretrained
-    model, report = from_pretrained(load, source, dtype=torch.float32, output_loading_info=True)
-    if missing := sorted(report["missing_keys"]):
-        raise OfframpError(f"{source} has no trained weights for {', '.join(missing[:4])}")
-    return model.eval().requires_grad_(False)
+    return load_weights(source, supported[0]).requires_grad_(False)
+
+
+def _positions(config: Any, options: ModelOptions) -> int | None:
+    """transformers' cache forgets what lies before a window, whatever the model's family."""
+    positions: int | None = getattr(config, "max_position_embeddings", None)
+    if "sliding_attention" in (kinds := getattr(config, "layer_types", None) or ()):
+        raise OfframpError(f"unsupported {config.model_type} option: sliding-window attention")
+    for name in () if kinds else WINDOWS:
+        if (window := getattr(config, name, None)) and window < (positions or UNSTATED):
+            if (options.max_length or UNSTATED) + (options.max_new_tokens or UNSTATED) > window:
+                raise OfframpError(
+                    f"unsupported {config.model_type} option: {name}={window}. To stay within it, "
+                    f"pass --max-length and --max-new-tokens that add up to {window} or less"
+                )
+            positions = window
+    return positions
+
+
+def _check_ids(source: str, rules: Rules, start: int | None, size: int) -> None:
+    named: dict[str, list[int | None]] = {
+        "decoder_start_token_id": [start],
+        "forced_bos_token_id": [rules.forced_bos_token_id],
+        "forced_eos_token_id": [rules.forced_eos_token_id],
+        "bad_words_ids": list(chain(*rules.bad_words_ids)),
+    }
+    for name, ids in named.items():
+        if strays := [token for token in ids if token is not None and not 0 <= token < size]:
+            raise OfframpError(
+                f"{source}'s {name} has the token {strays[0]}, and its vocabulary has {size:,}"
+            )
+
+
+def _greedy(asked: Any) -> Any:
+    greedy = deepcopy(asked)
+    off = NOT_APPLIED | {"num_return_sequences": 1, "cache_implementation": None}
+    for name, value in off.items():
+        if getattr(greedy, name, None) is not None:
+            setattr(greedy, name, value)
+    return greedy
 
 
 def _rules(source: str, asked: Any, size: int) -> Rules:
@@ -128,28 +175,3 @@ def _default_new_tokens(asked: Any, start: int | None, positions: int | None) ->
     if start is not None and asked.max_length not in (None, 20):  # 20 is an old default
         return int(asked.max_length) - 1
     return min(MAX_NEW_TOKENS, (positions or UNSTATED) // 2)
-
-
-def _prompt(source: str, tokenizer: Any, options: ModelOptions) -> Prompt:
-    """The chat template is rendered here, once, so that a bundle holds nothing to execute."""
-    prefix = options.prefix or ""
-    if options.no_chat_template or not tokenizer.chat_template:
-        return Prompt(prefix=prefix)
-    mark = "\N{OBJECT REPLACEMENT CHARACTER}"
-    opening, *rest = render(tokenizer, mark).split(mark)
-    padded = render(tokenizer, f" {mark}\n")
-    for strip in (False, True):
-        if len(rest) == 1 and padded == opening + (mark if strip else f" {mark}\n") + rest[0]:
-            return Prompt(prefix=prefix, chat=True, opening=opening, closing=rest[0], strip=strip)
-    raise OfframpError(
-        f"{source}'s chat template does more than wrap the message; pass --no-chat-template and "
-        "give whole prompts"
-    )
-
-
-def render(tokenizer: Any, message: str) -> str:
-    chat = [{"role": "user", "content": message}]
-    try:
-        return str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
-    except Exception as error:  # a template may raise whatever it likes
-        raise OfframpError(f"the chat template fails ({error}); pass --no-chat-template") from error

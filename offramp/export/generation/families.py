@@ -22,7 +22,7 @@ from offramp.graphs.generation.spec import (
 )
 from offramp.graphs.spec import Weight
 from offramp.graphs.weights import WeightStore
-from offramp.runtime.errors import OfframpError, look_up
+from offramp.runtime.errors import look_up
 
 # Those whose angles do not change with the length of the text.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -192,8 +192,6 @@ def map_gpt2(model: Any, m: Mapper) -> GeneratorSpec:
 def map_llama(model: Any, m: Mapper) -> GeneratorSpec:
     config, body = model.config, model.model
     look_up(dict.fromkeys(ROPE_TYPES), body.rotary_emb.rope_type, "rope_type")
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        raise OfframpError(f"unsupported {config.model_type} option: sliding-window attention")
 
     def block(x: Any) -> Block:
         a, f = x.self_attn, x.mlp

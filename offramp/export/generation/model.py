@@ -9,7 +9,8 @@ import torch
 
 from offramp import store
 from offramp.data.ledger import Ledger
-from offramp.data.splits import SEED, Splits
+from offramp.data.splits import Splits
+from offramp.data.units import SEED
 from offramp.export.backbone import head_name
 from offramp.export.checkpoint import source_name
 from offramp.export.generation.adapters import Teacher, train_adapters, train_classifiers
@@ -33,7 +34,6 @@ from offramp.runtime.generation.loop import Decoder
 from offramp.runtime.generation.packed import PackedDecoding
 from offramp.runtime.generation.prompts import Prompter
 from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo
-from offramp.runtime.schema import GENERATOR_FORMAT
 
 MOST_EXITS = 8
 HEADS = "heads.json"
@@ -56,7 +56,8 @@ def write_generator(
     if ignored := ", ".join(checkpoint.ignored):
         say(f"The reference is the checkpoint's greedy output, without {ignored}")
     store.put(folder, tokenization.file, checkpoint.tokenizer.backend_tokenizer.to_str().encode())
-    prompter = Prompter(folder / tokenization.file, tokenization, checkpoint.prompt)
+    decoder_only = checkpoint.start_token is None
+    prompter = Prompter(folder / tokenization.file, tokenization, checkpoint.prompt, decoder_only)
     for row in (*splits.tune, *splits.calibration_rows):  # refuse a bad row before the long work
         prompter.encode(row.input, row.where)
 
@@ -79,8 +80,8 @@ def write_generator(
 
     spec_files = _store(specs, exits, folder)
     info = info.model_copy(update={"parity_error": parity_error, "finetuned": len(specs) > 1})
-    fitted = ledger.with_fit(splits.fit[: len(examples.pairs)])
-    manifest = store.commit_export(folder, GENERATOR_FORMAT, info, reference, fitted, spec_files)
+    fitted = splits.recorded(ledger, len(examples.pairs))
+    manifest = store.commit_export(folder, info, reference, fitted, spec_files)
     return GeneratorBundle(folder.parent, manifest)
 
 

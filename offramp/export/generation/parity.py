@@ -1,14 +1,18 @@
-"""Compares the exported prompts, layers and greedy texts with transformers, on the user's rows."""
+"""Compares the exported prompts, layers and greedy texts with transformers, on the user's rows
+and on awkward ones."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
 
 from offramp.data.rows import Row
-from offramp.export.generation.checkpoint import Checkpoint, render
+from offramp.export.generation.checkpoint import Checkpoint
 from offramp.export.generation.forcing import forced
-from offramp.export.parity import LIMIT, TOKENIZED_ROWS, compare
+from offramp.export.generation.templates import chat_ids
+from offramp.export.parity import TOKENIZED_ROWS, compare
+from offramp.export.probes import COMPUTED_TOKENS, LIMIT, probes
 from offramp.progress import bar
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.loop import Decoder
@@ -28,29 +32,48 @@ def check_parity(
 ) -> float:
     """Return the largest relative difference in a state, or raise and name what differs."""
     rows = rows[:TOKENIZED_ROWS]
-    tokens = [prompter.encode(row.input, row.where) for row in rows]
-    for row, ours in zip(rows, tokens, strict=True):
-        if not ours.truncated and ours.ids != _encode(checkpoint, row):
+    encoded = [(row, prompter.encode(row.input, row.where)) for row in rows]
+    longest = max(encoded, key=lambda pair: len(pair[1].ids))
+    chosen = [*encoded[:DECODED_ROWS], longest]
+    for row in probes(rows, checkpoint.tokenizer, checkpoint.tokenization.max_length):
+        with suppress(OfframpError):  # such as an empty prompt, which serving refuses too
+            encoded.append((row, ours := prompter.encode(row.input, row.where)))
+            chosen.append((row, ours._replace(ids=ours.ids[-COMPUTED_TOKENS:])))
+    for row, ours in encoded:
+        if _encode(checkpoint, row, ours.truncated) not in (None, ours.ids):
             raise OfframpError(f"{row.where}: the exported prompt differs from transformers'")
 
-    longest = max(range(len(rows)), key=lambda i: len(tokens[i].ids))
-    chosen = sorted({*range(min(DECODED_ROWS, len(rows))), longest})
     most = min(DECODED_TOKENS, checkpoint.max_new_tokens)
-    texts = reference.run([tokens[i] for i in chosen], len(chosen), most)
+    texts = reference.run([tokens for _, tokens in chosen], len(chosen), most)
     worst = 0.0
     with bar("Comparing with transformers", len(chosen)) as progress, torch.inference_mode():
-        for index, text in zip(chosen, texts, strict=True):
-            worst = max(worst, _compare_states(checkpoint, layers, tokens[index], most))
-            _compare_text(checkpoint, tokens[index], text.tokens, most, rows[index].where)
+        for (row, tokens), text in zip(chosen, texts, strict=True):
+            worst = max(worst, _compare_states(checkpoint, layers, tokens, most))
+            _compare_tokens(checkpoint, tokens, text.tokens, most, row.where)
+            _compare_text(checkpoint, prompter, text.tokens, row.where)
             progress.update()
     return worst
 
 
-def _encode(checkpoint: Checkpoint, row: Row) -> list[int]:
-    tokenizer, prompt = checkpoint.tokenizer, checkpoint.prompt
+def _encode(checkpoint: Checkpoint, row: Row, truncated: bool) -> list[int] | None:
+    """None where transformers would cut the prefix or the template, which offramp keeps."""
+    tokenizer, prompt, settings = checkpoint.tokenizer, checkpoint.prompt, checkpoint.tokenization
     text = message(prompt, row.input)
-    text = render(tokenizer, text) if prompt.chat else text
-    return list(tokenizer(text, add_special_tokens=not prompt.chat)["input_ids"])
+    if truncated and (prompt.chat or (prompt.prefix and settings.truncation_side == "left")):
+        return None
+    if prompt.chat:
+        return chat_ids(tokenizer, text)
+    tokenizer.truncation_side = settings.truncation_side
+    return list(tokenizer(text, truncation=True, max_length=settings.max_length).input_ids)
+
+
+def _compare_text(checkpoint: Checkpoint, prompter: Prompter, ids: list[int], where: str) -> None:
+    """A continuation keeps its first space, or WordPiece's mark, where transformers does not."""
+    theirs = checkpoint.tokenizer.decode(
+        ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+    if prompter.decode(ids).lstrip(" #") != theirs.lstrip(" #"):
+        raise OfframpError(f"{where}: the exported tokenizer decodes other text than transformers'")
 
 
 def _compare_states(checkpoint: Checkpoint, layers: Decoder, row: Tokens, most: int) -> float:
@@ -67,13 +90,14 @@ def _compare_states(checkpoint: Checkpoint, layers: Decoder, row: Tokens, most: 
     return worst
 
 
-def _compare_text(
+def _compare_tokens(
     checkpoint: Checkpoint, row: Tokens, ours: list[int], most: int, where: str
 ) -> None:
     ids = torch.tensor([row.ids])
     result = checkpoint.model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
+        generation_config=checkpoint.greedy,
         max_new_tokens=most,
         # transformers 5.27 sizes a T5's cache by its encoder, which may have fewer layers.
         use_cache=checkpoint.start_token is None,

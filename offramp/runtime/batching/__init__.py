@@ -1,1 +1,1 @@
-"""Dynamic batching: one thread groups the requests that are waiting, and answers each when done."""
+"""Dynamic batching: requests that are waiting share batches, and each is answered when done."""

@@ -29,8 +29,9 @@ class Stream:
 
     async def __aiter__(self) -> AsyncIterator[str]:
         try:
-            while self.result is None and (piece := await self._pieces.get()) is not None:
+            while (piece := await self._pieces.get()) is not None:
                 yield piece
+            self._pieces.put_nowait(None)  # so that another loop over it ends in the same way
             self.result = self._future.result()
         finally:
             self._future.cancel()

@@ -1,114 +1,124 @@
-"""The bounded queue, and the thread that empties it."""
+"""The bounded queue: takes a call's requests, has them prepared, and hands them to a dispatcher.
 
+A large call must not hold up the small ones. So it is prepared on a thread of its own and runs on
+a second dispatcher, and deadlines are watched by a thread that does nothing else.
+"""
+
+import math
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from time import monotonic
-from typing import Protocol
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
+from offramp.runtime.batching.dispatcher import Dispatcher, Work
 from offramp.runtime.batching.request import Request
-from offramp.runtime.errors import OfframpError, OverloadError
+from offramp.runtime.errors import OfframpError, OverloadError, TooLargeError
+from offramp.runtime.inputs import characters_of
+from offramp.runtime.threads import Pool
 
-SWEEP_SECONDS = 0.02  # between two looks at the whole queue, for late and cancelled requests
-
-
-class Lane(Protocol):
-    """The requests that one loaded policy is at work on."""
-
-    def room(self, queued: int) -> int:
-        """The most that the next step takes, when so many are queued."""
-
-    @property
-    def busy(self) -> bool: ...
-
-    def step(self, new: list[Request]) -> None:
-        """A short piece of work. `new` is empty only while it is busy."""
+# Tokenizing this much takes about a millisecond, which is less than is worth handing over.
+QUICK_CHARACTERS = 4_096
+SMALL_TOKENS = 2_048  # of a call that shares the first dispatcher
+PREPARING_THREADS = 4
+WATCH_SECONDS = 0.05  # between two looks at all requests, for late and cancelled ones
 
 
-Opener = Callable[[], Lane]
+class Allowance(NamedTuple):
+    """The most work of one call."""
+
+    tokens: float = math.inf
+    pixels: float = math.inf
 
 
 class Batcher:
     def __init__(self, most_waiting: int) -> None:
-        self.most_waiting = most_waiting
-        self._queue: deque[tuple[Opener, Request]] = deque()
-        self._lock = threading.Lock()
-        self._working = self._closed = False
-        self._swept = 0.0
-        self._thread: threading.Thread | None = None
-        # Its thread starts at the first request, and ends when the batcher is collected.
-        self._pool = ThreadPoolExecutor(1, "offramp-batcher")
+        self.most_waiting, self.allowance = most_waiting, Allowance()
+        self._small = Dispatcher("offramp-batcher")
+        self._large = Dispatcher("offramp-batcher-large")
+        self._preparer = Pool("offramp-preparer", PREPARING_THREADS)
+        self._watcher = Pool("offramp-watcher")
+        self._unprepared: set[Request] = set()
+        self._watched: list[Request] = []
+        self._changed = threading.Condition()
+        self._watching = self._closed = False
 
     def __len__(self) -> int:
-        return len(self._queue)
+        """Inputs that wait for their first layer."""
+        return len(self._unprepared) + len(self._small) + len(self._large)
 
-    def put(self, opener: Opener, requests: Sequence[Request]) -> None:
-        """All of them, or none. They share batches with those that have the same `opener`."""
-        with self._lock:
+    def put(self, work: Work, requests: Sequence[Request]) -> None:
+        """All of them, or none. They share batches with those that have the same `work`."""
+        quick = sum(characters_of(request.text) for request in requests) <= QUICK_CHARACTERS
+        with self._changed:
             if self._closed:
                 raise OfframpError("this model is closed")
-            if len(self._queue) + len(requests) > self.most_waiting:
+            if len(self) + len(requests) > self.most_waiting:
                 raise OverloadError(
-                    f"the queue is full: {len(self._queue):,} of at most {self.most_waiting:,} "
+                    f"the queue is full: {len(self):,} of at most {self.most_waiting:,} "
                     "inputs are waiting"
                 )
-            if not self._working:
-                self._pool.submit(self._work)
-                self._working = True
-            self._queue.extend((opener, request) for request in requests)
+            if not self._watching:
+                self._watcher.submit(self._watch)
+                self._watching = True
+            if not quick:
+                self._preparer.submit(partial(self._prepare, work, requests))
+            self._unprepared.update(requests)
+            self._watched += requests
+        if quick:
+            self._prepare(work, requests)
 
     def close(self) -> None:
         """Returns once every request is settled, unless a future's callback is the caller."""
-        with self._lock:
+        pools = self._preparer, self._small.pool, self._large.pool
+        with self._changed:
             self._closed = True
-        self._pool.shutdown(wait=threading.current_thread() is not self._thread)
+            if any(pool.is_current() for pool in (*pools, self._watcher)):
+                return
+            self._changed.wait_for(lambda: not self._unprepared)
+        for pool in pools:
+            pool.wait()
 
-    def _work(self) -> None:
-        self._thread = threading.current_thread()
-        while True:
-            with self._lock:
-                if not self._queue:
-                    self._working = False
-                    return
-                opener, _ = self._queue[0]
-            self._serve(opener)
-
-    def _serve(self, opener: Opener) -> None:
-        lane, held = opener(), list[Request]()
+    def _prepare(self, work: Work, requests: Sequence[Request]) -> None:
         try:
-            while (new := self._take(opener, lane.room(len(self)))) or lane.busy:
-                held = [request for request in held if request.wanted()] + new
-                lane.step(new)
-        except BaseException:  # tokenizers' panics are no Exception, and each future needs an end
-            for request in held:
-                _serve_alone(opener(), request)
+            tokens = self._encode(work, requests)
+            dispatcher = self._small if tokens <= SMALL_TOKENS else self._large
+            dispatcher.put(work, [request for request in requests if not request.settled])
+        except BaseException as error:  # each future needs an end
+            for request in requests:
+                request.fail(error)
+            if isinstance(error, KeyboardInterrupt):
+                raise
+        finally:
+            with self._changed:
+                self._unprepared.difference_update(requests)
+                self._changed.notify_all()
 
-    def _take(self, opener: Opener, room: int) -> list[Request]:
+    def _encode(self, work: Work, requests: Sequence[Request]) -> int:
+        """Returns the tokens that the call reads, and those that its later inputs may write."""
+        tokens, most = 0, self.allowance
+        if most.pixels < math.inf and (pixels := sum(map(work.pixels, requests))) > most.pixels:
+            raise TooLargeError(f"{pixels:,} pixels; the limit is {most.pixels:,} a request")
+        for request in filter(Request.wanted, requests):
+            try:
+                tokens += work.encode(request)
+            except OfframpError as error:
+                request.fail(error)
+            if tokens > most.tokens:
+                raise TooLargeError(f"more than {most.tokens:,} tokens, the limit for a request")
+        return tokens + sum(request.most or 0 for request in requests[1:])
+
+    def _watch(self) -> None:
         """Outside the lock wherever a request may settle, since its callbacks may queue another."""
-        if monotonic() > self._swept + SWEEP_SECONDS:
-            with self._lock:
-                waiting = [request for _, request in self._queue]
-            if gone := {request for request in waiting if not request.wanted()}:
-                with self._lock:
-                    self._queue = deque(entry for entry in self._queue if entry[1] not in gone)
-            self._swept = monotonic()
-        taken: list[Request] = []
-        with self._lock:
-            while self._queue and len(taken) < room:
-                owner, request = self._queue[0]
-                if owner is not opener or (taken and request.most != taken[0].most):
-                    break
-                taken.append(self._queue.popleft()[1])
-        return [request for request in taken if request.wanted()]
-
-
-def _serve_alone(lane: Lane, request: Request) -> None:
-    """After a batch has failed, so that only the request at fault does."""
-    try:
-        if request.wanted():
-            lane.step([request])
-        while lane.busy:
-            lane.step([])
-    except BaseException as error:
-        request.fail(error)
+        while True:
+            time.sleep(WATCH_SECONDS)
+            with self._changed:
+                watched, self._watched = self._watched, []
+            wanted = [request for request in watched if request.wanted()]
+            self._small.drop_settled()
+            self._large.drop_settled()
+            with self._changed:
+                self._watched += wanted
+                if not self._watched:
+                    self._watching = False
+                    return

@@ -12,11 +12,26 @@ OUTNUMBERED = 2  # newcomers overtake the survivors before them if they are this
 PATIENCE = 2  # and so many batches of them may
 
 
+class EncoderWork:
+    def __init__(self, predictor: Predictor, batch_size: int) -> None:
+        self._predictor, self._size = predictor, batch_size
+
+    def pixels(self, request: Request) -> int:
+        return self._predictor.task.pixels(request.text)
+
+    def encode(self, request: Request) -> int:
+        request.encoded = item = self._predictor.task.encode(request.text, request.where)
+        return sum(len(row.ids) for row in item.rows)
+
+    def lane(self) -> "EncoderLane":
+        return EncoderLane(self._predictor, self._size)
+
+
 class EncoderLane:
     def __init__(self, predictor: Predictor, batch_size: int) -> None:
-        self._size, self._task = batch_size, predictor.task
-        answer = partial(_answer, self._task)
-        self._passage = Passage(predictor.chain, self._task, batch_size, answer, 1, Request.wanted)
+        self._size, task = batch_size, predictor.task
+        answer = partial(_answer, task)
+        self._passage = Passage(predictor.chain, task, batch_size, answer, 1, Request.wanted)
         self._flow = self._passage.flow
         self._overtaken: dict[int, int] = {}  # by the stage that they wait for
 
@@ -30,16 +45,11 @@ class EncoderLane:
         return bool(self._flow.waiting)
 
     def step(self, new: list[Request]) -> None:
-        flow, items = self._flow, {}
+        flow = self._flow
         if not new:
             flow.resume(min(flow.waiting))
             return
-        for request in new:
-            try:
-                items[request] = self._task.encode(request.text, request.where)
-            except OfframpError as error:
-                request.fail(error)
-        self._passage.start(list(items), list(items.values()))
+        self._passage.start(new, [request.encoded for request in new])
         for index in sorted(flow.waiting):
             if index in flow.waiting and self._overtaken.get(index, 0) >= PATIENCE:
                 del self._overtaken[index]

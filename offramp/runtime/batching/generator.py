@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from offramp.runtime.batching.request import Request
-from offramp.runtime.errors import OfframpError, not_finite
+from offramp.runtime.errors import not_finite
 from offramp.runtime.generation.loop import Choice, Decoded, Step
 from offramp.runtime.generation.writer import Writer
 from offramp.runtime.tokenizer import Tokens
@@ -12,6 +12,22 @@ from offramp.runtime.tokenizer import Tokens
 # A batch's seats are fixed. With one batch a newcomer would wait for its longest text, and with
 # many each would be small.
 MOST_BATCHES = 2
+
+
+class GeneratorWork:
+    def __init__(self, writer: Writer, batch_size: int) -> None:
+        self._writer, self._size = writer, batch_size
+
+    def pixels(self, request: Request) -> int:
+        return 0
+
+    def encode(self, request: Request) -> int:
+        most = request.most or self._writer.info.max_new_tokens
+        request.encoded = row = self._writer.encode(request.text, most, request.where)
+        return len(row.ids)
+
+    def lane(self) -> "GeneratorLane":
+        return GeneratorLane(self._writer, self._size)
 
 
 class GeneratorLane:
@@ -31,7 +47,7 @@ class GeneratorLane:
         if new:
             self._admit(new, new[0].most or self._writer.info.max_new_tokens)
         for steps, rows in self._batches[:MOST_BATCHES]:
-            if step := next(steps, None):
+            if any(row.request.wanted() for row in rows) and (step := next(steps, None)):
                 for seat, choice in list(step.choices.items()):
                     if not rows[seat].goes_on(choice):
                         del step.choices[seat]
@@ -39,28 +55,22 @@ class GeneratorLane:
                 self._batches.remove((steps, rows))
 
     def _admit(self, new: list[Request], most: int) -> None:
-        rows, decoder = [], self._writer.decoder
-        for request in new:
-            try:
-                tokens = self._writer.encode(request.text, most, request.where)
-                rows.append(_Row(self._writer, request, tokens, most))
-            except OfframpError as error:
-                request.fail(error)
+        rows, decoder = [_Row(self._writer, request, most) for request in new], self._writer.decoder
         for group in decoder.runner.groups([row.tokens for row in rows], self._size):
             seated = [rows[i] for i in group]
             self._batches.append((decoder.steps([row.tokens for row in seated], most), seated))
 
 
 class _Row:
-    def __init__(self, writer: Writer, request: Request, tokens: Tokens, most: int) -> None:
-        self.tokens = tokens
-        self._writer, self._request, self._most = writer, request, most
+    def __init__(self, writer: Writer, request: Request, most: int) -> None:
+        self.tokens: Tokens = request.encoded
+        self._writer, self.request, self._most = writer, request, most
         self._decoded = Decoded()
         self._unread: deque[int | None] = deque()
         self._pieces = enumerate(writer.prompter.pieces(iter(self._unread.popleft, None)))
 
     def goes_on(self, choice: Choice) -> bool:
-        request, decoded = self._request, self._decoded
+        request, decoded = self.request, self._decoded
         decoded.add(choice)
         if decoded.failed:
             request.fail(not_finite(request.where))
@@ -76,7 +86,7 @@ class _Row:
 
     def _send(self, token: int | None) -> None:
         """None ends the text."""
-        if (request := self._request).on_piece:
+        if (request := self.request).on_piece:
             self._unread.append(token)
             number, piece = next(self._pieces)
             if piece and number >= request.pieces_sent:  # a second try starts from the first

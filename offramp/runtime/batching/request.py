@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from threading import Lock
 from time import monotonic
 from typing import Any
 
@@ -11,7 +12,7 @@ from offramp.runtime.errors import DeadlineError
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """Once it is queued, only the batcher calls its methods."""
+    """Several threads may try to settle it, and the first one does."""
 
     text: Any  # a checked input
     where: str  # for messages
@@ -21,13 +22,18 @@ class Request:
     # Pending until its last moment, since a future that is running can no longer be cancelled.
     future: Future[Any] = field(default_factory=Future)
     pieces_sent: int = 0
-    _settled: bool = False
+    encoded: Any = None  # once it has been prepared
+    _settling: Lock = field(default_factory=Lock)
+
+    @property
+    def settled(self) -> bool:
+        return self._settling.locked()
 
     def wanted(self) -> bool:
         """Settles a request that was cancelled or is late."""
-        if not self._settled and (self.future.cancelled() or monotonic() > self.deadline):
+        if not self.settled and (self.future.cancelled() or monotonic() > self.deadline):
             self.fail(DeadlineError(f"{self.where} was not answered within its timeout"))
-        return not self._settled
+        return not self.settled
 
     def answer(self, result: Any) -> None:
         if self._settle():
@@ -38,5 +44,4 @@ class Request:
             self.future.set_exception(error)
 
     def _settle(self) -> bool:
-        settled, self._settled = self._settled, True
-        return not settled and self.future.set_running_or_notify_cancel()
+        return self._settling.acquire(blocking=False) and self.future.set_running_or_notify_cancel()

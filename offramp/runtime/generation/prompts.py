@@ -4,16 +4,21 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.excerpts import CHARACTERS_A_TOKEN, encoded, excerpt
 from offramp.runtime.generation.schema import Prompt
 from offramp.runtime.inputs import Text
 from offramp.runtime.schema import Tokenization
-from offramp.runtime.tokenizer import Tokens, encoded, open_tokenizer
+from offramp.runtime.tokenizer import Tokens, open_tokenizer, some_text
 
 QUESTION = "question: {} context: {}"  # as T5 was trained on SQuAD
 BYTE = re.compile("<0x[0-9A-F]{2}>")
+MARKERS = re.compile("[\U000f0000\U000f0001]")  # transformers drops these where it sanitizes
+
+Span = tuple[int, int] | None  # a token's characters; None for one that the tokenizer added
 
 
 def message(prompt: Prompt, row: Text) -> str:
@@ -22,42 +27,70 @@ def message(prompt: Prompt, row: Text) -> str:
 
 
 class Prompter:
-    """Configured once, so that threads can share it."""
+    """Configured once, so that threads can share it.
 
-    def __init__(self, path: Path, settings: Tokenization, prompt: Prompt) -> None:
+    A `decoder_only` model with no chat template continues its input, so its text keeps the space
+    that joins the two.
+    """
+
+    def __init__(
+        self, path: Path, settings: Tokenization, prompt: Prompt, decoder_only: bool = False
+    ) -> None:
         self._settings, self._prompt = settings, prompt
-        self._tokenizer = open_tokenizer(path, settings)
+        self._tokenizer = tokenizer = open_tokenizer(path, settings)
+        longest_first = sorted(prompt.plain_ids, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        # A decoder drops the space of the first token that it is given, so another goes before.
+        continues = decoder_only and not prompt.chat
+        self._lead = encoded(tokenizer, some_text(tokenizer)).ids if continues else []
+        self._lead_length = len(tokenizer.decode(self._lead))
 
     def encode(self, row: Text, where: str = "an input") -> Tokens:
         """A long input loses tokens of the caller's text, never of the prefix or the template."""
-        prompt = self._prompt
+        prompt, limit = self._prompt, self._settings.max_length
+        from_end = self._settings.truncation_side == "left"
         text = message(prompt, row)
-        text = prompt.opening + (text.strip() if prompt.strip else text)
-        # A chat template writes its own special tokens.
-        encoding = encoded(self._tokenizer, text + prompt.closing, special=not prompt.chat)
-        ids = encoding.ids
+        text = MARKERS.sub("", text) if prompt.plain_ids else text
+        text = text.strip() if prompt.strip else text
+        if len(text) > 2 * CHARACTERS_A_TOKEN * limit:
+            prefix, own = text[: len(prompt.prefix)], text[len(prompt.prefix) :]
+            _, start, stop, _ = excerpt(self._tokenizer, own, limit + 1, from_end)
+            text = prefix + own[start:stop]
+        ids, spans = self._tokens(text, where)
         if not ids:
             raise OfframpError(f"{where} has no tokens, and this model needs one to start from")
-        excess = len(ids) - self._settings.max_length
-        if excess <= 0:
+        if (excess := len(ids) - limit) <= 0:
             return Tokens(ids, [])
-        first = len(prompt.opening + prompt.prefix)
-        spans = zip(encoding.offsets, encoding.sequence_ids, strict=True)
-        own = [
-            i
-            for i, ((start, end), owner) in enumerate(spans)
-            if owner is not None and end > first and start < len(text)
-        ]
-        if len(own) <= excess:
+        first, last = len(prompt.opening + prompt.prefix), len(prompt.opening + text)
+        places = [i for i, span in enumerate(spans) if span and span[1] > first and span[0] < last]
+        if len(places) <= excess:
             raise OfframpError(
-                f"{where}: the prefix and template leave no room for text in "
-                f"{self._settings.max_length} tokens"
+                f"{where}: the prefix and template leave no room for text in {limit} tokens"
             )
-        cut = set(own[:excess] if self._settings.truncation_side == "left" else own[-excess:])
+        cut = set(places[:excess] if from_end else places[-excess:])
         return Tokens([token for i, token in enumerate(ids) if i not in cut], [], truncated=True)
 
+    def _tokens(self, message: str, where: str) -> tuple[list[int], list[Span]]:
+        """With `plain_ids`, the message's control tokens are spelled out as plain text."""
+        prompt, before = self._prompt, len(self._prompt.opening)
+        text, controls = prompt.opening + message + prompt.closing, self._control.finditer(message)
+        found = [(x.start() + before, x.end() + before) for x in controls]
+        stops = [start for start, _ in found] + [len(text)]
+        # A chat template writes its own special tokens.
+        encoding = encoded(self._tokenizer, text[: stops[0]], special=not prompt.chat)
+        owned = zip(encoding.offsets, encoding.sequence_ids, strict=True)
+        ids, spans = encoding.ids, [None if owner is None else span for span, owner in owned]
+        for (start, end), stop in zip(found, stops[1:], strict=True):
+            if not (plain := prompt.plain_ids[control := text[start:end]]):
+                raise OfframpError(f"{where}: the tokenizer cannot read {control!r} as plain text")
+            after, offsets = within_a_text(self._tokenizer, text[end:stop])
+            ids += [*plain, *after]
+            spans += [(start, end)] * len(plain) + [(end + a, end + b) for a, b in offsets]
+        return ids, spans
+
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
+        text = str(self._tokenizer.decode([*self._lead, *ids], skip_special_tokens=True))
+        return text[self._lead_length :]
 
     def pieces(self, ids: Iterable[int]) -> Iterator[str]:
         """The text that each token adds, which is empty while a character is incomplete.
@@ -65,15 +98,27 @@ class Prompter:
         One more piece follows the last token's: the rest, if the text ends inside a character.
         """
         stream, seen, fed, given = DecodeStream(skip_special_tokens=True), [], 0, 0
+        if self._lead:
+            stream.step(self._tokenizer, self._lead)
         for token in ids:
             seen.append(token)
             # One bad byte turns a whole run of byte tokens into replacement characters, so a run
             # waits for its end. A special token decodes to nothing and does not end it.
             is_byte = BYTE.fullmatch(self._tokenizer.id_to_token(token) or "")
-            if is_byte or (fed < len(seen) - 1 and not self.decode([token])):
+            if is_byte or (fed < len(seen) - 1 and not self._tokenizer.decode([token])):
                 yield ""
                 continue
             piece = stream.step(self._tokenizer, seen[fed:]) or ""
             fed, given = len(seen), given + len(piece)
             yield piece
         yield self.decode(seen)[given:]
+
+
+def within_a_text(tokenizer: Tokenizer, piece: str) -> tuple[list[int], list[tuple[int, int]]]:
+    """Its ids and offsets as after a line break, where SentencePiece puts no space before it."""
+    newline, encoding = encoded(tokenizer, "\n").ids, encoded(tokenizer, "\n" + piece)
+    if piece and encoding.ids[: len(newline)] == newline:
+        offsets = [(start - 1, end - 1) for start, end in encoding.offsets[len(newline) :]]
+        return encoding.ids[len(newline) :], offsets
+    encoding = encoded(tokenizer, piece)
+    return encoding.ids, encoding.offsets

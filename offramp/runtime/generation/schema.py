@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from offramp.runtime.certificate import Certificate
-from offramp.runtime.schema import Document, FileName, Stage, Tokenization
+from offramp.runtime.schema import Document, FileName, Stage, Tokenization, later
 
 MEASURES = ("softmax", "saturation", "classifier")
 
@@ -46,6 +46,8 @@ class Prompt(Document):
     opening: str = ""
     closing: str = ""
     strip: bool = False  # the template trims white space from the message
+    # Where the tokenizer has `sanitize_control_tokens`: the ids that spell out each control token.
+    plain_ids: dict[str, tuple[int, ...]] = later({})
 
 
 class GeneratorInfo(Document):

@@ -99,5 +99,5 @@ class Writer:
 
 
 def prompter_of(bundle: GeneratorBundle) -> Prompter:
-    settings = bundle.info.tokenization
-    return Prompter(bundle.path(settings.file), settings, bundle.info.prompt)
+    info, settings = bundle.info, bundle.info.tokenization
+    return Prompter(bundle.path(settings.file), settings, info.prompt, info.start_token is None)

@@ -13,6 +13,7 @@ import numpy as np
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.gpu.shapes import Sizes
+from offramp.runtime.threads import resolve
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ class Device(ABC):
 
     def _serve(self) -> None:
         while True:
-            _resolve(*self._queue.get())  # a function, so that an idle thread holds nothing
+            resolve(*self._queue.get())  # a function, so that an idle thread holds nothing
 
     @abstractmethod
     def allocate(self, size: int) -> int: ...
@@ -83,10 +84,3 @@ class Device(ABC):
 
     @abstractmethod
     def wait(self) -> None: ...
-
-
-def _resolve(work: Callable[[], T], future: Future[T]) -> None:
-    try:
-        future.set_result(work())
-    except BaseException as error:
-        future.set_exception(error)

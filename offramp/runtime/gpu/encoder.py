@@ -1,6 +1,6 @@
 """An encoder's batches on a device. The hidden state stays there from the first layer on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from offramp.runtime.engine import Array
 from offramp.runtime.gpu.device import Device, Program
 from offramp.runtime.gpu.shapes import Shapes, Sizes, row_bucket
 from offramp.runtime.gpu.workspace import Workspace, plan
-from offramp.runtime.loop import ragged
+from offramp.runtime.loop import always, ragged
 from offramp.runtime.tokenizer import Tokens
 
 
@@ -32,7 +32,9 @@ class PaddedRunner:
     def pools(self, tokens: int) -> bool:
         return False  # a row's padding would depend on other inputs
 
-    def batch(self, rows: Sequence[Tokens], least_rows: int) -> "PaddedBatch":
+    def batch(
+        self, rows: Sequence[Tokens], least_rows: int, wanted: Callable[[], bool] = always
+    ) -> "PaddedBatch":
         sizes = self._shapes.sizes(rows, least_rows)
         return PaddedBatch(self._space, self._advancing, rows, sizes, least_rows)
 

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import tokenizers
 
 from offramp.runtime.engine import Array
+from offramp.runtime.errors import TooLargeError
 from offramp.runtime.inputs import Text
-from offramp.runtime.tasks.base import Item, Task, scores_of
+from offramp.runtime.tasks.base import Item, Task, scores_of, trimmed
 from offramp.runtime.tasks.labels import Score
-from offramp.runtime.tokenizer import Tokens
 
 WINDOW, MOST_OVERLAP = 384, 128  # tokens
+MAX_TOKENS = 10_000_000  # in all of one context's windows
 LONGEST_ANSWER = 15  # tokens
 CANDIDATES = 12  # of each window; those with the same text add their scores
 
@@ -26,8 +28,13 @@ class Answer(Score):
 
 class _Window(NamedTuple):
     first: int  # where the context begins in its row
-    offsets: list[tuple[int, int]]  # of the context's tokens in it
-    words: list[int | None]
+    tokens: range  # the context's tokens that it holds
+
+
+class _Details(NamedTuple):
+    context: str
+    encoding: tokenizers.Encoding  # of the context
+    windows: list[_Window]
 
 
 def overlap(max_length: int) -> int:
@@ -40,33 +47,33 @@ class Extract(Task):
     teams = True
 
     def encode(self, given: Text, where: str = "an input") -> Item:
-        encoding, ids, types = self.tokenizer.whole(given)
-        owners, offsets, words = encoding.sequence_ids, encoding.offsets, encoding.word_ids
-        question, context = ([i for i, x in enumerate(owners) if x == n] for n in (0, 1))
-        if not context:
-            return Item([], (given.text_pair, []))
-        limit = self.info.tokenization.max_length
-        room, shared = limit - (len(ids) - len(context)), overlap(limit)
-        cut: set[int] = set()
-        if room < len(context) and room <= shared:  # the question leaves a window no way forward
-            cut = set(question[(limit - shared) // 2 :])
-            room += len(cut)
-        before = [i for i in range(context[0]) if i not in cut]
-        rows, windows, shared = [], [], min(shared, room - 1)
-        for start in range(0, max(len(context) - shared, 1), room - shared):
-            part = context[start : start + room]
-            kept = [*before, *part, *range(context[-1] + 1, len(ids))]
-            rows.append(Tokens([ids[i] for i in kept], [types[i] for i in kept], bool(cut)))
-            windows.append(
-                _Window(len(before), [offsets[i] for i in part], [words[i] for i in part])
+        limit, template = self.info.tokenization.max_length, self.tokenizer.pair
+        question = self.tokenizer.first_ids(given.text, limit)
+        encoding = self.tokenizer.whole(context := given.text_pair or "")
+        if not (ids := encoding.ids):
+            return Item([], _Details(context, encoding, []))
+        room, shared = limit - template.specials - len(question), overlap(limit)
+        crowded = room < len(ids) and room <= shared  # the question leaves a window no way forward
+        if cut := crowded and len(question) > (limit - shared) // 2:
+            question = question[: (limit - shared) // 2]
+            room = limit - template.specials - len(question)
+        shared, first = min(shared, room - 1), template.start_of(1, [question])
+        starts = range(0, max(len(ids) - shared, 1), room - shared)
+        if len(starts) * limit > MAX_TOKENS:
+            raise TooLargeError(
+                f"{where} needs {len(starts):,} windows of {limit} tokens; the limit is "
+                f"{MAX_TOKENS:,} tokens"
             )
-        return Item(rows, (given.text_pair, windows))
+        rows = [template.filled([question, ids[at : at + room]], cut) for at in starts]
+        windows = [_Window(first, range(at, min(at + room, len(ids)))) for at in starts]
+        return Item(rows, _Details(context, encoding, windows))
 
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Answer:
-        context, windows = item.details
+        context, encoding, windows = item.details
         found: dict[str, list[Any]] = {}
         for window, each in zip(windows, logits, strict=True):
-            for score, start, end in _spans(window, each):
+            for score, first, last in _spans(window, each):
+                start, end = trimmed(context, *_whole_words(encoding, window.tokens, first, last))
                 found.setdefault(context[start:end].lower(), [0.0, start, end])[0] += score
         score, start, end = max(found.values(), key=lambda span: span[0], default=(0.0, 0, 0))
         common: dict[str, Any] = {"exit_layer": max(depths, default=0), "truncated": item.truncated}
@@ -78,8 +85,8 @@ class Extract(Task):
 
 
 def _spans(window: _Window, logits: Array) -> Iterator[tuple[float, int, int]]:
-    """The likeliest first, widened to whole words."""
-    count, words = len(window.words), window.words
+    """The likeliest first, each with the numbers of its first and last token in the context."""
+    count = len(window.tokens)
     # The first token, which stands for "no answer", takes its share and is never chosen.
     among = np.concatenate([logits[:1], logits[window.first : window.first + count]])
     starts, ends = scores_of(among.T, "softmax")[:, 1:]
@@ -88,9 +95,14 @@ def _spans(window: _Window, logits: Array) -> Iterator[tuple[float, int, int]]:
     for index in np.argsort(-scores.ravel())[:CANDIDATES].tolist():  # NaN sorts last
         first, more = divmod(index, LONGEST_ANSWER)
         if (last := first + more) < count:
-            score = float(scores[first, more])
-            while first and words[first - 1] == words[first]:
-                first -= 1
-            while last + 1 < count and words[last + 1] == words[last]:
-                last += 1
-            yield score, window.offsets[first][0], window.offsets[last][1]
+            yield float(scores[first, more]), window.tokens[first], window.tokens[last]
+
+
+def _whole_words(encoding: Any, window: range, first: int, last: int) -> tuple[int, int]:
+    """The characters of those tokens, and of the rest of their words within the window."""
+    word_of = encoding.token_to_word
+    while first - 1 in window and word_of(first - 1) == word_of(first):
+        first -= 1
+    while last + 1 in window and word_of(last + 1) == word_of(last):
+        last += 1
+    return encoding.token_to_chars(first)[0], encoding.token_to_chars(last)[1]

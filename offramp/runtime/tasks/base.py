@@ -53,7 +53,11 @@ class Task(ABC):
         self.tokenizer = Tokenizer(path, self.info.tokenization)
 
     def encode(self, given: Any, where: str = "an input") -> Item:
-        return Item([self.tokenizer.encode(given)])
+        return Item([self.tokenizer.encode(given, where)])
+
+    def pixels(self, given: Any) -> int:
+        """That `encode` would decode."""
+        return 0
 
     @abstractmethod
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Any:
@@ -75,6 +79,14 @@ class Task(ABC):
         Serving calls it for one team, and calibration for many at once.
         """
         return np.asarray(active & (self.sureness(confidence, active, top_k) > threshold))
+
+
+def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
+    """A span without the white space around it, which SentencePiece counts to a token."""
+    span = text[start:end]
+    if span.isspace():
+        return start, end
+    return end - len(span.lstrip()), start + len(span.rstrip())
 
 
 def scores_of(logits: Array, activation: Activation) -> Array:

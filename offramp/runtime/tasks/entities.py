@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -9,9 +11,11 @@ import numpy as np
 
 from offramp.runtime.engine import Array
 from offramp.runtime.inputs import Text
-from offramp.runtime.tasks.base import Item, Result, Task, scores_of
+from offramp.runtime.tasks.base import Item, Result, Task, scores_of, trimmed
 
 OUTSIDE = "O"
+# Begin, single and unit; and end, last, single and unit.
+OPENING, CLOSING = ("B-", "S-", "U-"), ("E-", "L-", "S-", "U-")
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,16 @@ class _Details(NamedTuple):
 
 
 class Tag(Task):
+    @cached_property
+    def marks_ends(self) -> bool:
+        """Whether its tags are such as BIOES or BILOU. The pipeline knows only B and I."""
+        labels = set(self.info.labels)
+        kinds = [label[2:] for label in labels if label.startswith(CLOSING)]
+        return any({f"B-{kind}", f"I-{kind}"} & labels for kind in kinds)
+
     def encode(self, given: Text, where: str = "an input") -> Item:
-        row, encoding, kept = self.tokenizer.located(given)
-        offsets, owners = encoding.offsets, encoding.sequence_ids
-        own = {at: offsets[i] for at, i in enumerate(kept) if owners[i] is not None}
-        return Item([row], _Details(given.text, own))
+        row, offsets = self.tokenizer.located(given, where)
+        return Item([row], _Details(given.text, offsets))
 
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Entities:
         scores, offsets = scores_of(logits[0], "softmax"), item.details.offsets
@@ -51,11 +60,12 @@ class Tag(Task):
             words = self._words(item)
             scores = np.array([self._of_word(scores[word]) for word in words])
         labels = [self.info.labels[i] for i in scores.argmax(-1).tolist()] if words else []
-        entities = []
-        for run in _runs(labels):
+        spans = [(offsets[word[0]][0], offsets[word[-1]][1]) for word in words]
+        text, entities = item.details.text, []
+        for run in _marked_runs(labels, text, spans) if self.marks_ends else _runs(labels):
             if (kind := labels[run[0]].split("-", 1)[-1]) != OUTSIDE:
                 pieces = [self._written(item, words[i]) for i in run]
-                start, end = offsets[words[run[0]][0]][0], offsets[words[run[-1]][-1]][1]
+                start, end = trimmed(text, spans[run[0]][0], spans[run[-1]][1])
                 score = fmean(scores[run].max(-1).tolist())
                 entities.append(Entity(kind, score, self.tokenizer.joined(pieces), start, end))
         return Entities(entities=tuple(entities), exit_layer=depths[0], truncated=item.truncated)
@@ -100,4 +110,19 @@ def _runs(labels: Sequence[str]) -> list[list[int]]:
             runs.append([])
         runs[-1].append(index)
         last = kind
+    return runs
+
+
+def _marked_runs(
+    labels: Sequence[str], text: str, spans: Sequence[tuple[int, int]]
+) -> list[list[int]]:
+    """The same where an end is marked too. A word stays whole, though its pieces repeat its tag."""
+    runs: list[list[int]] = []
+    for index, (last, label) in enumerate(pairwise(["", *labels])):
+        apart = label.startswith(OPENING) or last.startswith(CLOSING)
+        if apart and index and spans[index - 1][1] == (at := spans[index][0]) > 0:
+            apart = not all(x.isdigit() or x.lower() != x.upper() for x in text[at - 1 : at + 1])
+        if apart or not index or label.split("-", 1)[-1] != last.split("-", 1)[-1]:
+            runs.append([])
+        runs[-1].append(index)
     return runs

@@ -2,8 +2,10 @@
 
 import hashlib
 import io
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import Field, ValidationError
@@ -16,8 +18,11 @@ from offramp.runtime.tasks.base import Item
 from offramp.runtime.tasks.labels import Classify
 from offramp.runtime.tokenizer import GREY, Tokens
 
+T = TypeVar("T")
+
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow would run Ghostscript for some
 MAX_PIXELS = 64_000_000
+OVERSHOOT = 0.25  # of a float image's range, since resampling rings around edges
 Size = tuple[int, int]  # height, width
 
 
@@ -57,15 +62,23 @@ class ClassifyImage(Classify):
         patches = np.pad(patches, ((steps.leading, 0), (0, 0)), constant_values=GREY)
         return Item([Tokens(self._places, self._places, patches=patches)])
 
+    def pixels(self, given: Picture) -> int:
+        with suppress(OfframpError):  # `encode` names the cause
+            return self._read(given, "", lambda image: int(image.width * image.height))
+        return 0
+
     def decoded(self, given: Picture, where: str) -> Any:
         """Upright by its EXIF tag, and in RGB. Alpha is dropped, as in the pipeline."""
+        return self._read(given, where, self._in_rgb)
+
+    def _read(self, given: Picture, where: str, use: Callable[[Any], T]) -> T:
         image = given.source
         try:
             if isinstance(image, Path | bytes):
                 content = io.BytesIO(image) if isinstance(image, bytes) else image
                 with self._pillow.open(content, formats=FORMATS) as opened:
-                    return self._in_rgb(opened)
-            return self._in_rgb(image)
+                    return use(opened)
+            return use(image)
         except self._unknown:
             raise OfframpError(f"{where} is not an image in {', '.join(FORMATS)}") from None
         except Exception as error:  # its decoders raise many kinds
@@ -79,7 +92,10 @@ class ClassifyImage(Classify):
 
     def _in_rgb(self, image: Any) -> Any:
         _check_size(*image.size)
-        return self._upright(image).convert("RGB")
+        image = self._upright(image)
+        if image.mode.startswith(("I", "F")):
+            image = self._pillow.fromarray(_in_8_bits(np.asarray(image)))
+        return image.convert("RGB")
 
     def _pixels(self, image: Any, where: str) -> Array:
         resized, (height, width) = self._steps.resized, self._steps.size
@@ -96,6 +112,25 @@ class ClassifyImage(Classify):
             )
         top, left = (image.height - height) // 2, (image.width - width) // 2
         return np.asarray(image)[top : top + height, left : left + width]
+
+
+def _in_8_bits(values: Array) -> Array:
+    """Pillow would clip these, which makes 16 bits white and floats from 0 to 1 black.
+
+    16-bit integers have their type's range. Floats and 32-bit integers state none, so it is the
+    least of the usual ones that holds them.
+    """
+    low, high = float(values.min()), float(values.max())
+    whites, slack = [65_535] if values.itemsize == 2 else [255, 65_535], 0.0
+    if values.dtype.kind == "f":
+        whites, slack = [1, 255], OVERSHOOT
+    white = next((each for each in whites if high <= each * (1 + slack)), None)
+    if white is None or not low >= -slack * white:
+        ranges = " or ".join(f"{each:,}" for each in whites)
+        raise ValueError(f"its values run from {low:g} to {high:g}, and not from 0 to {ranges}")
+    scaled = values.astype(np.float32)
+    scaled *= 255 / white
+    return np.asarray(scaled.round(out=scaled).clip(0, 255, out=scaled).astype(np.uint8))
 
 
 def _check_size(width: int, height: int) -> None:

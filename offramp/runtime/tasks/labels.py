@@ -42,4 +42,5 @@ class Classify(Regress):
 class ClassifyMany(Classify):
     def _of(self, scores: list[float], **common: Any) -> MultiLabel:
         chosen = (label for label, x in zip(self.info.labels, scores, strict=True) if x > 0.5)
-        return MultiLabel(labels=tuple(chosen), **vars(super()._of(scores, **common)))
+        names = tuple(dict.fromkeys(chosen))  # two classes may have one name
+        return MultiLabel(labels=names, **vars(super()._of(scores, **common)))

@@ -34,7 +34,7 @@ class Rank(Task):
     teams = True
 
     def encode(self, given: Query, where: str = "an input") -> Item:
-        rows = [self.tokenizer.encode(Text(given.text, each)) for each in given.documents]
+        rows = list(self.tokenizer.pairs(given.text, given.documents, where))
         return Item(rows, top_k=given.top_k or self.top_k or len(rows))
 
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Ranking:

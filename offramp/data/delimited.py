@@ -1,0 +1,117 @@
+"""CSV and TSV as spreadsheets save them: any of four separators, and a title above the header."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice, product
+
+from offramp.data.lines import MAX_LINE
+from offramp.data.records import Records, Wanted, record_of
+from offramp.runtime.errors import OfframpError
+from offramp.runtime.tables import normalized
+
+SEPARATORS = ",;\t|"
+HEADER_WITHIN = 30  # lines; what stands above the header is a title
+NUMBER = re.compile(r"\s*[-+]?[\d.]+\s*")
+
+
+def read_table(name: str, lines: Iterator[str], wanted: Wanted, usual: str) -> Records:
+    """`usual` is the separator that is tried first."""
+    top = list(islice(lines, HEADER_WITHIN))
+    if not "".join(top).strip():
+        return
+    if (found := find_header(name, top, wanted, usual)) is None:
+        first = next(line.strip() for line in top if line.strip())
+        raise OfframpError(
+            f"{name} has no column {wanted.inputs[0]!r}; its first line is {first[:80]!r}. "
+            + _naming(wanted)
+        )
+    above, separator = found
+    reader = csv.reader(
+        chain(top[above:], lines), delimiter=separator, strict=True, skipinitialspace=True
+    )
+    number = above + 1
+    try:
+        header = next(reader)
+        width = max(i for i, column in enumerate(header, 1) if column.strip())
+        number = above + reader.line_num + 1
+        for cells in reader:
+            # Files that were joined end to end repeat their header.
+            if "".join(cells).strip() and not (width > 1 and cells == header):
+                if len(cells) < width or "".join(cells[len(header) :]).strip():
+                    raise OfframpError(
+                        f"{name}, line {number}: {len(cells)} field(s) under a header of {width}; "
+                        f"put quotes around text that holds {separator!r} or a line break"
+                    )
+                if separator == "\t" and any(_holds_rows(cell, width) for cell in cells):
+                    raise csv.Error("a quote seems to run over several rows")
+                yield number, record_of(header, cells)
+            number = above + reader.line_num + 1
+    except csv.Error as error:
+        raise OfframpError(
+            f"{name}, line {number}: broken quoting ({error}); a field that starts with a quote "
+            "must end with one, and double any inside"
+        ) from None
+
+
+def find_header(
+    name: str, top: Sequence[str], wanted: Wanted, usual: str, separators: str = SEPARATORS
+) -> tuple[int, str] | None:
+    """The first line that names the input's column, and the separator under which it does."""
+    for (index, line), separator in product(enumerate(top), usual + separators):
+        names = [normalized(cell) for cell in cells_of(line, separator)]
+        if not set(names) & set(wanted.inputs):
+            continue
+        if not _is_title(top[:index], line, names, wanted):
+            raise OfframpError(
+                f"{name} has no column {wanted.inputs[0]!r} in its first line, and line "
+                f"{index + 1}, which has that word, may be a row of data. {_naming(wanted)}, or "
+                "delete the lines above the header"
+            )
+        return index, separator
+    return None
+
+
+def cells_of(line: str, separator: str) -> list[str]:
+    csv.field_size_limit(MAX_LINE)
+    with suppress(csv.Error):
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [line]
+
+
+def _is_title(above: Sequence[str], line: str, names: Sequence[str], wanted: Wanted) -> bool:
+    """Whether the lines `above` are surely no header and rows, of which `line` would be one more.
+
+    A title has nothing beyond its first cell. Lines that have more, and any above a single column,
+    look like rows. They pass only if they stand apart, and `line` gives a further sign of a header.
+    """
+    filled = [each for each in above if each.strip(SEPARATORS + " \n")]
+    if not filled:
+        return True
+    if "".join(above).count('"') % 2 and '"' not in line and len(names) == 1:
+        return False  # it lies inside a quoted cell
+    widths = {each: len(cells_of(line, each)) for each in SEPARATORS}
+    like_rows = [
+        (len(cells), width)
+        for each, (separator, width) in product(filled, widths.items())
+        if width > 1 and "".join((cells := cells_of(each, separator))[1:]).strip()
+    ]
+    if any(map(NUMBER.fullmatch, names)) and like_rows:
+        return False
+    after_a_gap = not above[-1].strip(SEPARATORS + " \n")
+    if max(widths.values()) == 1:
+        return after_a_gap or wanted.named
+    apart = after_a_gap or all(count < width for count, width in like_rows)
+    return not like_rows or (apart and (wanted.named or bool(wanted.others & set(names))))
+
+
+def _holds_rows(cell: str, width: int) -> bool:
+    """Many programs write TSV with no quoting, so a text's own quote can swallow the next rows."""
+    return "\n" in cell and (width == 1 or "\t" in cell)
+
+
+def _naming(wanted: Wanted) -> str:
+    return (
+        f"Name the column with --column {'image' if wanted.inputs == ('image',) else 'text'}=NAME"
+    )

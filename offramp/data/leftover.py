@@ -1,0 +1,107 @@
+"""What is left of a file for `calibrate` once the rows that trained the heads are set aside.
+
+The rest must be a fair sample in a fair order. A fitted input in the file may be the very row that
+trained the heads, or the same input come up again, and hashes cannot tell which. docs/data.md has
+the cases.
+"""
+
+import math
+import random
+from collections import Counter
+from typing import NamedTuple
+
+from offramp.data.ledger import Ledger
+from offramp.data.units import SEED, Unit, rows_of, without
+from offramp.runtime.errors import OfframpError
+
+# A new sample does not hold every fitted row and also this many inputs exactly as often as the fit.
+TELLING_MATCHES = 20
+TELLING_DEVIATIONS = 3.5
+
+
+class Leftover(NamedTuple):
+    units: list[Unit]
+    narrowed: bool = False  # they stand only for inputs and groups that `Ledger.is_spent` lets by
+
+
+def leftover(units: list[Unit], ledger: Ledger, *, distinct: bool, fresh: bool) -> Leftover:
+    """Raises where no part of the file is a fair sample of anything."""
+    present = ledger.copies(rows_of(units))
+    if not _holds_the_export(present, ledger, fresh):
+        return Leftover(units) if fresh else unseen(units, ledger)
+    if ledger.deal is None and _repeats_were_skipped(present, ledger):
+        raise OfframpError(
+            "this bundle's export left out the inputs that --calibration-data has too, so the rest "
+            "of this file is no fair sample; calibrate on that other file or on a new one with "
+            "--fresh, or export again"
+        )
+    # Dealing rows takes nearly every frequent input, and dealing inputs takes all their copies.
+    if max(present.values()) > 1 and _dealt_inputs(present, ledger) != distinct:
+        return unseen(units, ledger)
+    rest = _less_the_spent_copies(units, ledger, distinct)
+    # The first copies went, which left the rare inputs at the front.
+    return Leftover(random.Random(SEED + 1).sample(rest, len(rest)))
+
+
+def unseen(units: list[Unit], ledger: Ledger) -> Leftover:
+    """Every copy of a fitted input goes. Dropping only some would thin out the frequent ones."""
+    if not any(map(ledger.among([*ledger.fitted, *ledger.fitted_groups]), rows_of(units))):
+        return Leftover(units)
+    return Leftover(without(units, ledger.is_spent()), narrowed=True)
+
+
+def _holds_the_export(present: Counter[str], ledger: Ledger, fresh: bool) -> bool:
+    """Where a few inputs make up all traffic, a new sample may hold every fitted row by chance."""
+    spent = ledger.spent
+    if not spent <= present:
+        return False
+    matches = sum(present[digest] == copies for digest, copies in spent.items())
+    if matches >= min(TELLING_MATCHES, len(spent)):
+        return True
+    return ledger.deal.fingerprint == ledger.fingerprint(present) if ledger.deal else not fresh
+
+
+def _dealt_inputs(present: Counter[str], ledger: Ledger) -> bool:
+    """Whether the export had `--distinct`. An older ledger shows it by having all or no copies."""
+    if ledger.deal:
+        return ledger.deal.distinct
+    fitted = ledger.fitted
+    return max(fitted.values()) > 1 and all(present[x] == n for x, n in fitted.items())
+
+
+def _repeats_were_skipped(present: Counter[str], ledger: Ledger) -> bool:
+    """Whether repeated inputs were fitted far less often than the others, beyond chance.
+
+    That is the trace of `export --calibration-data` in a ledger that does not record its deal.
+    """
+    repeated = {digest: copies for digest, copies in present.items() if copies > 1}
+    repeats, singles = sum(repeated.values()), len(present) - len(repeated)
+    if not (repeats and singles):
+        return False
+    fitted, of_repeats = sum(ledger.fitted.values()), sum(ledger.fitted.get(x, 0) for x in repeated)
+    share, power = fitted / present.total(), 2 if _dealt_inputs(present, ledger) else 1
+    spread = sum(copies**power for copies in repeated.values()) / repeats**2 + 1 / singles
+    gap = (fitted - of_repeats) / singles - of_repeats / repeats
+    return gap > TELLING_DEVIATIONS * math.sqrt(share * (1 - share) * spread)
+
+
+def _less_the_spent_copies(units: list[Unit], ledger: Ledger, distinct: bool) -> list[Unit]:
+    """Groups go by their names, so that one which only shares an input with them stays."""
+    in_spent_group = ledger.among(ledger.spent_groups)
+    left = ledger.spent - ledger.copies(filter(in_spent_group, rows_of(units)))
+    rest = without(units, in_spent_group)
+    if distinct:
+        return without(rest, ledger.among(left))
+    kept = []
+    for unit in rest:
+        if len(unit) == 1 and left[digest := ledger.digest(unit[0].key)]:
+            left[digest] -= 1
+        else:
+            kept.append(unit)
+    if left.total():
+        raise OfframpError(
+            "rows of these groups trained the heads, in an export that did not group them so, "
+            "which leaves no fair sample of groups; export again with these groups, or calibrate "
+            "on new ones"
+        )
+    return kept

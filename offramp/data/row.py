@@ -1,0 +1,26 @@
+"""One input from a user's data, with what the file says about it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    input: Any  # a Text, a Query or a Picture
+    where: str  # file and line, for messages
+    label: Any = None
+    group: str | None = None
+    id: Any = None
+    references: Any = None
+    copies: int = 1  # rows of the file that this one stands for
+    # The rest are for reranking.
+    listed: bool = False  # the pair is from a list of documents, which is one whole request
+    members: tuple[tuple[int, Any], ...] = ()  # of a query: each document's place and id
+    merged: bool = False  # the query was asked several times, and its requests cannot be told apart
+    merged_key: tuple[str, str] | None = None  # of its requests as one, as in older ledgers
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Equal for rows that give the model the same input."""
+        key: tuple[str, str] = self.input.key
+        return key

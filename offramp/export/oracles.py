@@ -1,0 +1,117 @@
+"""Compares an export's results with those of what the user runs: a pipeline or a `CrossEncoder`.
+
+Each loads the checkpoint by itself and goes from text to result, so it shares no assumption with
+offramp's own loading. transformers 5 has no pipeline for extractive answers.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from offramp.data.rows import Row
+from offramp.export import cross_encoder
+from offramp.export.checkpoint import SCORED, Checkpoint
+from offramp.export.pretrained import from_pretrained
+from offramp.export.probes import COMPUTED_TOKENS, LIMIT
+from offramp.progress import bar
+from offramp.runtime.engine import Array
+from offramp.runtime.errors import OfframpError
+from offramp.runtime.inputs import Query
+from offramp.runtime.loop import Chain
+from offramp.runtime.passage import Outcome, outcomes
+from offramp.runtime.predictor import result_of
+from offramp.runtime.tasks import Item, Task
+from offramp.runtime.tasks.answers import Extract
+from offramp.runtime.tasks.base import trimmed
+from offramp.runtime.tasks.entities import Tag
+from offramp.runtime.tasks.images import ClassifyImage
+
+MOST_DOCUMENTS = 8  # of a query that is compared
+Agrees = Callable[[Any, Any, Outcome], bool]  # of an input, offramp's result and its logits
+
+
+def check_results(
+    source: str, checkpoint: Checkpoint, chain: Chain, task: Task, items: Sequence[tuple[Row, Item]]
+) -> None:
+    if isinstance(task, Extract) or (isinstance(task, Tag) and task.marks_ends):
+        return  # the pipeline does not know such tags either
+    items = [
+        (row, item._replace(rows=item.rows[:MOST_DOCUMENTS]))
+        for row, item in items
+        if max(len(each.ids) for each in item.rows) <= COMPUTED_TOKENS
+    ]
+    name = "transformers' pipeline" if checkpoint.cross_encoder is None else "CrossEncoder"
+    agrees = _oracle(source, checkpoint, task)
+    with bar(f"Comparing with {name}", len(items)) as progress, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for row, item in items:
+            (outcome,) = outcomes(chain, task, [item], 1)
+            if not agrees(row.input, result_of(task, item, outcome, row.where), outcome):
+                raise OfframpError(f"{row.where}: the export's result differs from that of {name}")
+            progress.update()
+
+
+def pairs_of(given: Any) -> list[tuple[str, Any]]:
+    return [(given.text, x) for x in given.documents] if isinstance(given, Query) else [given]
+
+
+def _oracle(source: str, checkpoint: Checkpoint, task: Task) -> Agrees:
+    limit = checkpoint.tokenization.max_length
+    if (encoder := checkpoint.cross_encoder) is not None:
+        cut = None
+        if limit != cross_encoder.limit(encoder):  # by `--max-length`, or by the model's positions
+            cut = {
+                "common": {"max_length": limit, "truncation": checkpoint.tokenization.truncation}
+            }
+        return partial(_as_cross_encoder, partial(encoder.predict, processing_kwargs=cut), task)
+
+    def pipeline(name: str, **options: Any) -> Any:
+        load = partial(transformers.pipeline, name, device="cpu", dtype=torch.float32)
+        return from_pretrained(load, source, **options)
+
+    if isinstance(task, ClassifyImage):  # with the PIL processor, also where torchvision is at hand
+        classify = pipeline("image-classification", image_processor=checkpoint.tokenizer)
+        return lambda given, ours, _: _same_label(classify(task.decoded(given, "")), ours)
+    if isinstance(task, Tag):
+        tag = pipeline("token-classification", aggregation_strategy=task.info.aggregation)
+        tag.tokenizer.model_max_length = limit
+        return partial(_same_entities, tag)
+    options: dict[str, Any] = {"top_k": None, "truncation": True, "max_length": limit}
+    if checkpoint.retasked:
+        options["function_to_apply"] = checkpoint.activation
+    classify = pipeline("text-classification", **options)
+    return lambda given, ours, _: _same_label(classify([given._asdict()])[0], ours)
+
+
+def _as_cross_encoder(predict: Any, task: Task, given: Any, ours: Any, _: Outcome) -> bool:
+    pairs = [(a, b or "") for a, b in pairs_of(given)[:MOST_DOCUMENTS]]
+    if task.info.task in SCORED:
+        return _close(getattr(ours, "scores", None) or [ours.score], predict(pairs))
+    (logits,) = predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True)
+    scores = logits.softmax(0) if task.info.activation == "softmax" else logits.sigmoid()
+    named = zip(task.info.labels, scores.tolist(), strict=True)
+    return _same_label([{"label": label, "score": score} for label, score in named], ours)
+
+
+def _same_label(theirs: Sequence[dict[str, Any]], ours: Any) -> bool:
+    """By its score, since two labels may tie within rounding."""
+    own = [x["score"] for x in theirs if x["label"] == getattr(ours, "label", x["label"])]
+    return bool(own) and _close([ours.score] * 2, [max(own), max(x["score"] for x in theirs)])
+
+
+def _same_entities(tag: Any, given: Any, ours: Any, outcome: Outcome) -> bool:
+    (found,) = tag([given.text])
+    theirs = [(x["entity_group"], *trimmed(given.text, x["start"], x["end"])) for x in found]
+    if theirs == [(x.entity_group, x.start, x.end) for x in ours.entities]:
+        return _close([x.score for x in ours.entities], [x["score"] for x in found])
+    second, first = np.sort(outcome.logits[0])[:, -2:].T
+    return bool((first - second).min() <= LIMIT)  # a tie within rounding
+
+
+def _close(ours: Sequence[float], theirs: Sequence[float] | Array) -> bool:
+    return bool(np.allclose(ours, theirs, rtol=5 * LIMIT, atol=5 * LIMIT))

@@ -1,0 +1,117 @@
+"""Loads a checkpoint's parts, and refuses those that are not stock or do not fit each other."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import transformers
+
+from offramp.runtime.errors import OfframpError
+
+# Weights that published checkpoints carry and that no model of offramp's tasks reads: the heads of
+# pretraining, a pooler under another head, and buffers that older transformers saved.
+LEFTOVERS = re.compile(
+    r"""
+    (cls\.(predictions|seq_relationship) | lm_head | lm_predictions | mask_predictions | predictions
+     | sop_classifier | vocab_(transform|layer_norm|projector) | generator_(predictions|lm_head)
+     | discriminator_predictions)\..*
+    | decoder\.(weight|bias)
+    | (\w+\.)?pooler\.(dense\.)?(weight|bias)
+    | (\w+\.)?embeddings\.(mask_token | position_embeddings\._?weight | word_embeddings\._weight)
+    | .*\.(position_ids | token_type_ids | inv_freq | attn\.bias | attn\.masked_bias | version)
+    | .*\.EncDecAttention\.relative_attention_bias\.weight
+    """,
+    re.VERBOSE,
+)
+UNKNOWN_TEXT = "\N{SNOWMAN} \N{CUNEIFORM SIGN A} zq"
+AS_STOCK = (
+    "If the stock class computes the same, load the model with that class and save it again "
+    "without `auto_map`"
+)
+
+
+def from_pretrained(load: Callable[..., Any], source: str, **options: Any) -> Any:
+    try:
+        return load(source, trust_remote_code=False, **options)
+    except Exception as error:  # the hub, safetensors and transformers share no narrower base
+        raise OfframpError(f"cannot load model {source}: {error}") from error
+
+
+def check_stock(source: str, config: Any) -> None:
+    """transformers would load a model of the user's own class as the stock one, with no word."""
+    for option in ("auto_map", "custom_pipelines"):
+        if found := getattr(config, option, None):
+            raise OfframpError(
+                f"{source} has code of its own ({option}: {found}), which offramp never runs. "
+                + AS_STOCK
+            )
+    for name in config.architectures or ():
+        if name not in dir(transformers) and name != "T5WithLMHeadModel":  # T5's former name
+            raise OfframpError(
+                f"{source} is a {name}, a custom class whose computation offramp cannot know. "
+                + AS_STOCK
+            )
+
+
+def check_labels(source: str, config: Any, task: str) -> None:
+    if sorted(config.id2label) != list(range(config.num_labels)):
+        raise OfframpError(
+            f"{source}'s id2label must name the labels 0 to {config.num_labels - 1}, and has "
+            + _some(map(str, sorted(config.id2label)))
+        )
+    if task == "question-answering" and config.num_labels != 2:
+        raise OfframpError(f"{source} has {config.num_labels} labels, and not a start and an end")
+
+
+def load_weights(source: str, class_name: str, advice: str = "") -> Any:
+    """In fp32. Every weight of the model must be in the checkpoint, and the other way round."""
+    model, report = from_pretrained(
+        getattr(transformers, class_name).from_pretrained,
+        source,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that they are reported, and refused here by name
+    )
+    if misfits := sorted(report["mismatched_keys"]):
+        name, saved, wanted = misfits[0]
+        raise OfframpError(
+            f"{source}'s weights do not fit its config (its vocabulary, labels or sizes): {name} "
+            f"has the shape {list(saved)}, and the config gives {list(wanted)}"
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise OfframpError(f"{source} has no trained weights for {_some(missing)}{advice}")
+    if unread := sorted(x for x in report["unexpected_keys"] if not LEFTOVERS.fullmatch(x)):
+        raise OfframpError(
+            f"{source} has weights that a {type(model).__name__} never reads: {_some(unread)}. "
+            f"So it was trained as another model. {AS_STOCK}"
+        )
+    return model.eval()
+
+
+def load_tokenizer(source: str, model: Any) -> Any:
+    tokenizer = from_pretrained(transformers.AutoTokenizer.from_pretrained, source)
+    if found := tokenizer.init_kwargs.get("auto_map"):
+        raise OfframpError(f"{source}'s tokenizer has code of its own (auto_map: {found})")
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise OfframpError(f"{source}'s {type(tokenizer).__name__} has no `tokenizers` version")
+    # With no files to read, transformers builds a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise OfframpError(f"{source} has no tokenizer files; save the tokenizer beside the model")
+    try:
+        around = tokenizer(UNKNOWN_TEXT, UNKNOWN_TEXT).input_ids
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise OfframpError(f"{source}'s tokenizer fails on an unknown word: {error}") from error
+    # By the highest id, since a vocabulary with a repeated line has fewer tokens than that.
+    size = max(*tokenizer.get_vocab().values(), *around) + 1
+    if size > (words := model.get_input_embeddings().num_embeddings):
+        raise OfframpError(
+            f"{source}'s tokenizer has {size} tokens, its model {words}: the highest token id has "
+            "no embedding"
+        )
+    return tokenizer
+
+
+def _some(names: Iterable[str]) -> str:
+    first = list(names)
+    return ", ".join(first[:4]) + (f" and {len(first) - 4} more" if first[4:] else "")

@@ -1,0 +1,65 @@
+"""Tables that a caller passes in place of a list of rows. Iterating one gives its column names."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from offramp.runtime.errors import OfframpError
+
+Table = list[tuple[str, list[Any]]]  # columns by name; a name may occur twice
+
+
+def table_of(given: Any) -> Table | None:
+    """Of a pandas or Polars frame, an Arrow table or a dict of lists. None for what is no table.
+
+    None of those libraries is imported, so each is known by its methods.
+    """
+    if isinstance(given, Mapping):
+        return _of_mapping(given)
+    if not hasattr(type(given), "columns"):
+        return None
+    if hasattr(given, "column_names") and hasattr(given, "to_pylist"):  # Arrow
+        columns = zip(given.column_names, given.columns, strict=True)
+        return [(name, column.to_pylist()) for name, column in columns]
+    if hasattr(type(given), "get_columns"):  # Polars
+        return [(column.name, column.to_list()) for column in given.get_columns()]
+    if hasattr(given, "itertuples") and hasattr(given, "iat"):  # pandas has several missing values
+        filled = given.astype(object).where(given.notna(), None)
+        return [(str(name), _values(column)) for name, column in filled.items()]
+    raise OfframpError(
+        f"cannot read a {type(given).__name__} as a table; pass a list of its rows, or one column"
+    )
+
+
+def is_table(given: Any) -> bool:
+    return isinstance(given, Mapping) or hasattr(type(given), "columns")
+
+
+def normalized(column: str) -> str:
+    return "_".join(column.casefold().replace("-", " ").split())
+
+
+def _of_mapping(given: Mapping[Any, Any]) -> Table | None:
+    """A mapping with a single value among its values is one row."""
+    if given and all(is_table(x) or hasattr(x, "column_names") for x in given.values()):
+        if "image" in given:  # as the datasets library holds one picture
+            return None
+        raise OfframpError(
+            f"expected rows or columns, got a mapping of tables ({', '.join(map(str, given))}); "
+            "pass one of them, or a list for each column"
+        )
+    if not given or not all(map(_is_column, given.values())):
+        return None
+    table = [(str(name), _values(column)) for name, column in given.items()]
+    if len({len(column) for _, column in table}) > 1:
+        lengths = ", ".join(f"{name} has {len(column):,}" for name, column in table)
+        raise OfframpError(f"the columns of a table must be equally long; {lengths}")
+    return table
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, Collection) and not isinstance(value, str | bytes | Mapping)
+
+
+def _values(column: Iterable[Any]) -> list[Any]:
+    """NumPy's numbers and arrays become Python's."""
+    return [value.tolist() if hasattr(value, "tolist") else value for value in column]
