@@ -51,7 +51,11 @@ def server(bundle: Any, *options: Any, memory: int | None = None) -> Iterator[Se
 
 
 def request(path: str, inputs: Any) -> bytes:
-    body = json.dumps({"inputs": inputs}).encode()
+    return posted(path, {"inputs": inputs})
+
+
+def posted(path: str, content: Any) -> bytes:
+    body = json.dumps(content, separators=(",", ":")).encode()
     return (
         f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
         + body

@@ -12,7 +12,8 @@ from offramp.runtime.bundle import open_bundle, read_manifest
 from offramp.runtime.schema import FORMAT_VERSION
 from tests import tiny, tiny_tasks
 
-FOLDERS = sorted(Path(__file__).with_name("formats").iterdir())
+FORMATS = Path(__file__).with_name("formats")
+FOLDERS = sorted(FORMATS.iterdir())
 
 
 def test_every_format_has_a_bundle():

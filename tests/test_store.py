@@ -3,14 +3,21 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import crashes
 import pytest
 
 import offramp
 from offramp import OfframpError, store
+from offramp.calibrate.evaluate import evaluate
 from offramp.calibrate.job import calibrate
 from offramp.export.job import export
+from offramp.profile import job
+from offramp.profile.schema import Footprint
+from offramp.runtime import canaries
 from offramp.runtime.bundle import open_bundle, unfinished_exports
 from offramp.runtime.predictor import task_of
 from tests import tiny
@@ -129,3 +136,51 @@ def test_random_kills_and_a_full_disk_leave_a_bundle(classifier, data, name):
     assert crashes.disk_full(classifier.bundle, command, 2) == {
         "error, the earlier bundle loads": 2
     }
+
+
+@pytest.mark.parametrize("name", [".manifest.json.tmp", ".lock"])
+def test_nothing_is_written_through_a_link(bundle, data, tmp_path, name):
+    (outside := tmp_path / "notes.txt").write_text("notes")
+    (bundle / name).unlink(missing_ok=True)
+    (bundle / name).symlink_to(outside)
+    with pytest.raises(OfframpError, match="is a link") if name == ".lock" else nullcontext():
+        calibrate(bundle, data, None, {}, tolerance=0.3, threads=1)
+    assert outside.read_text() == "notes"
+    assert offramp.load(bundle).certificate.tolerance == (0.1 if name == ".lock" else 0.3)
+
+
+def test_a_finished_export_that_waits_for_the_lock_is_not_abandoned(bundle, monkeypatch):
+    waiting = threading.Event()
+    monkeypatch.setattr(store, "say", lambda _: waiting.set())
+
+    def finished():
+        with store.staging(bundle) as folder:
+            (folder / "weights").write_text("an hour's work")
+            (folder.parent / "manifest.json").write_text("new")
+
+    with ThreadPoolExecutor() as pool, store.locked(bundle):
+        first = pool.submit(finished)
+        assert waiting.wait(20)
+        with pytest.raises(KeyError), store.staging(bundle):
+            raise KeyError
+    first.result()
+    assert [path.read_text() for path in bundle.glob("*/weights")] == ["an hour's work"]
+
+
+@pytest.mark.parametrize("name", ["evaluate", "profile"])
+def test_a_reader_outlives_a_calibration_that_commits_meanwhile(bundle, data, monkeypatch, name):
+    checked, commits = canaries.checked, []
+
+    def overtaken(*arguments):
+        commits.append(commits or calibrate(bundle, data, None, {}, tolerance=0.3, threads=1))
+        return checked(*arguments)
+
+    monkeypatch.setattr(canaries, "checked", overtaken)
+    monkeypatch.setattr(job, "footprint", lambda *_: Footprint(load_ms=0, loaded_mb=0, peak_mb=0))
+    if name == "evaluate":
+        assert evaluate(bundle, data, {}).tolerance == 0.1
+    else:
+        report = bundle.with_name("page.html")
+        job.profile(bundle, data, {}, rows=8, batch_sizes=[8], repeats=1, report=report)
+        assert "at most 10%" in report.read_text()
+    assert len(commits) == 1

@@ -140,6 +140,8 @@ def _evaluate_encoder(
     judged = [Judged(rows[i], run.losses[i], labels[i]) for i in counted.tolist()]
     changed = int(np.count_nonzero(losses))
     live = {n: head for n, head in heads.heads.items() if n in certificate.exits}
+    with bundle.using_specs():
+        saved = 1 - served_flops(spec, live, lengths, depths) / original_flops(spec, lengths)
     return Evaluation(
         rows=len(rows),
         loss=loss.name,
@@ -155,7 +157,7 @@ def _evaluate_encoder(
         num_layers=info.num_layers,
         mean_depth=float(depths.mean()),
         exits={depth: int((depths == depth).sum()) for depth in (*live, info.num_layers)},
-        flops_saved=1 - served_flops(spec, live, lengths, depths) / original_flops(spec, lengths),
+        flops_saved=saved,
         truncated=run.truncated,
         seen=ledger.count_seen(rows),
         quality=quality,

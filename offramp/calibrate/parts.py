@@ -24,9 +24,11 @@ def with_references(bundle: AnyBundle) -> AnyBundle:
     for lowering in PADDED:
         if reference_name(lowering) in bundle.manifest.files:
             continue
+        with bundle.using_specs():
+            graphs = _whole(bundle, lowering)
         files = {
             role: store.put(bundle.folder, f"{role}.fp32.{lowering}.onnx", graph)
-            for role, graph in _whole(bundle, lowering).items()
+            for role, graph in graphs.items()
         }
         names += files.values()
         (stage,) = bundle.reference.stages
@@ -55,8 +57,9 @@ def parts(bundle: AnyBundle, lowering: str, precision: str, measure: str) -> Ite
 
     `measure` is the confidence of an encoder's heads.
     """
-    for stem, depth, graph in _parts(bundle, lowering, precision, measure):
-        yield Part(f"{stem}.{precision}.{lowering}.onnx", depth, graph)
+    with bundle.using_specs():
+        for stem, depth, graph in _parts(bundle, lowering, precision, measure):
+            yield Part(f"{stem}.{precision}.{lowering}.onnx", depth, graph)
 
 
 def _parts(

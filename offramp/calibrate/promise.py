@@ -73,12 +73,8 @@ def row_notes(counts: RowCounts, splits: Splits, max_length: int) -> tuple[str, 
             f"{counts.profiled:,} calibration rows drew the curve of a `profile --report`; a "
             "tolerance that was chosen from that curve is certified only on other rows"
         )
-    if any(row.merged for row in (*splits.shuffled, *splits.calibration_rows)) and splits.distinct:
-        found.append(
-            "some queries recur with other candidates, and their requests cannot be told apart, so "
-            "each query counts once; to weigh them as traffic does, give each request its own "
-            "`group`, or one row with a list of `documents`"
-        )
+    if splits.why_distinct:
+        found.append(splits.why_distinct)
     if counts.repeated_share > WARN_REPEATS:
         found.append(
             f"{counts.repeated_share:.0%} of the calibration rows repeat another; if they are "

@@ -16,6 +16,7 @@ from offramp.graphs.spec import EncoderSpec, ExitHeads
 from offramp.progress import bar
 from offramp.runtime.backends import BACKENDS, CPU
 from offramp.runtime.bundle import Bundle
+from offramp.runtime.errors import OfframpError
 from offramp.runtime.loop import NEVER, Chain
 from offramp.runtime.losses import loss_for
 from offramp.runtime.passage import Outcome, outcomes
@@ -39,12 +40,21 @@ class Workbench:
         self._specs = {
             p: bundle.read(name, EncoderSpec) for p, name in bundle.manifest.specs.items()
         }
+        layers = bundle.info.num_layers
+        if {*self._heads} != {*range(1, layers)} or any(
+            len(x.layers) != layers for x in self._specs.values()
+        ):
+            raise OfframpError(f"damaged bundle: its specs or heads are not for {layers} layers")
         self._split: dict[str, Chain] = {}
 
     def policy(self, candidate: Candidate, layered: bool = False) -> Policy:
         """Write a candidate's graphs. Unless `layered`, layers between live exits share one."""
         if candidate == REFERENCE and not layered:
             return self.reference
+        with self.bundle.using_specs():
+            return self._written(candidate, layered)
+
+    def _written(self, candidate: Candidate, layered: bool) -> Policy:
         info, measure = self.bundle.info, self.settings.encoder_measure
         spec = self._specs[stored(candidate.precision)]
         graphs, stages = encoder_graphs(self.backend.lowering, candidate.precision), []

@@ -37,10 +37,10 @@ class Ledger(Document):
         return hashlib.blake2b(content, key=self.salt.encode(), digest_size=8).hexdigest()
 
     def copies(self, rows: Iterable[Row]) -> Counter[str]:
-        found: Counter[str] = Counter()
+        found: Counter[tuple[str, str]] = Counter()
         for row in rows:
-            found[self.digest(row.key)] += row.copies
-        return found
+            found[row.key] += row.copies
+        return Counter({self.digest(key): copies for key, copies in found.items()})
 
     def groups(self, rows: Iterable[Row]) -> tuple[str, ...]:
         return tuple(sorted({self.digest(row.group) for row in rows if row.group is not None}))
@@ -68,8 +68,11 @@ class Ledger(Document):
     def among(self, digests: Iterable[str]) -> Callable[[Row], bool]:
         """A test of whether a row's input or group has one of these digests."""
         known = set(digests)
-        return lambda row: any(
-            self.digest(mark) in known for mark in (row.key, row.merged_key, row.group) if mark
+        return lambda row: (
+            bool(known)
+            and any(
+                self.digest(mark) in known for mark in (row.key, row.merged_key, row.group) if mark
+            )
         )
 
     def is_spent(self) -> Callable[[Row], bool]:

@@ -8,9 +8,11 @@ the cases.
 import math
 import random
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from offramp.data.ledger import Ledger
+from offramp.data.rows import Row
 from offramp.data.units import SEED, Unit, rows_of, without
 from offramp.runtime.errors import OfframpError
 
@@ -35,12 +37,27 @@ def leftover(units: list[Unit], ledger: Ledger, *, distinct: bool, fresh: bool) 
             "of this file is no fair sample; calibrate on that other file or on a new one with "
             "--fresh, or export again"
         )
-    # Dealing rows takes nearly every frequent input, and dealing inputs takes all their copies.
-    if max(present.values()) > 1 and _dealt_inputs(present, ledger) != distinct:
+    # Dealing rows took nearly every frequent input, so the distinct ones that are left are rare.
+    if distinct and max(present.values()) > 1 and not _dealt_inputs(present, ledger):
         return unseen(units, ledger)
     rest = _less_the_spent_copies(units, ledger, distinct)
     # The first copies went, which left the rare inputs at the front.
     return Leftover(random.Random(SEED + 1).sample(rest, len(rest)))
+
+
+def must_count_once(rows: Sequence[Row], ledger: Ledger, fresh: bool) -> bool:
+    """Whether `export --distinct` may have taken all copies of some of these inputs.
+
+    It left all copies of the others, so the rest is a sample only of distinct inputs.
+    """
+    if ledger.deal and not ledger.deal.distinct:
+        return False
+    present = ledger.copies(rows)
+    if max(present.values()) == 1 or present.keys().isdisjoint(ledger.fitted):
+        return False
+    if _holds_the_export(present, ledger, fresh):
+        return _dealt_inputs(present, ledger)
+    return ledger.deal is not None and not fresh
 
 
 def unseen(units: list[Unit], ledger: Ledger) -> Leftover:

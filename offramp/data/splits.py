@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from offramp.data.ledger import Deal, Ledger
-from offramp.data.leftover import leftover, unseen
+from offramp.data.leftover import leftover, must_count_once, unseen
 from offramp.data.rows import Row
 from offramp.data.units import Unit, are_groups, rows_of, shuffled_units, without
 from offramp.runtime.errors import OfframpError
@@ -26,6 +26,7 @@ class Splits:
     repeated_share: float  # among the calibration rows
     unseen_only: bool  # they stand only for inputs that the heads were not fitted on
     distinct: bool  # each input counts once
+    why_distinct: str | None  # a warning, where the user did not ask for that
     shuffled: list[Row]  # all of `--data` in the order of the deal, with what was set aside
 
     @property
@@ -67,8 +68,8 @@ def split(
     most_rows: Mapping[str, int] = MOST,
 ) -> Splits:
     """`needed` is the fewest calibration units that could pass. A `ledger` means no fitting."""
-    # A query whose requests cannot be told apart is one draw, so every other must be one too.
-    distinct |= any(row.merged for row in calibration_data or data)
+    why_distinct = None if distinct else _why_distinct(calibration_data or data, ledger, fresh)
+    distinct |= why_distinct is not None
     pool, given = (shuffled_units(rows, distinct) for rows in (data, calibration_data or []))
     shuffled, before, unseen_only = rows_of(pool), len(rows_of(pool + given)), False
     if ledger is not None and calibration_data is None:
@@ -106,8 +107,24 @@ def split(
         repeated_share=1 - len({row.key for row in tested}) / len(tested),
         unseen_only=unseen_only,
         distinct=distinct,
+        why_distinct=why_distinct,
         shuffled=shuffled,
     )
+
+
+def _why_distinct(rows: Sequence[Row], ledger: Ledger | None, fresh: bool) -> str | None:
+    if any(row.merged for row in rows):
+        return (
+            "some queries recur with other candidates, and their requests cannot be told apart, so "
+            "each query counts once; to weigh them as traffic does, give each request its own "
+            "`group`, or one row with a list of `documents`"
+        )
+    if ledger is not None and must_count_once(rows, ledger, fresh):
+        return (
+            "each input counts once, since the export had --distinct and took all copies of some; "
+            "to weigh them as traffic does, calibrate on a new sample with --fresh"
+        )
+    return None
 
 
 def _for_tuning(units: list[Unit], ledger: Ledger, distinct: bool, fresh: bool) -> list[Unit]:

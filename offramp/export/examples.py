@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,8 +88,9 @@ def _mixed(
         yield rows[0]._replace(patches=np.concatenate([first[:at], second[at:]]))
     if isinstance(inputs[0], Query):
         inputs = [Text(query.text, each) for query in inputs for each in query.documents]
-    if rows:
-        yield from map(task.tokenizer.encode, splices(inputs, rng))
+    for text in splices(inputs, rng) if rows else ():
+        with suppress(OfframpError):  # such as one that the model's truncation cannot cut
+            yield task.tokenizer.encode(text)
 
 
 def splices(texts: Sequence[Text], rng: random.Random) -> Iterator[Text]:

@@ -4,17 +4,19 @@ A spec holds references into the bundle's weight files, so graphs for any run of
 written without reading a weight, and all of them share one copy on disk.
 """
 
-from typing import Literal
+from typing import Literal, Self
 
-from offramp.runtime.schema import Document, FileName, later
+from pydantic import Field, model_validator
+
+from offramp.runtime.schema import Document, FileName, Large, Small, later
 
 
 class Weight(Document):
     """A little-endian, row-major array inside a weight file."""
 
     file: FileName
-    offset: int
-    shape: tuple[int, ...]
+    offset: int = Field(ge=0, lt=2**48)
+    shape: tuple[Large, ...] = Field(min_length=1)
     dtype: Literal["float32", "int8", "uint8"]
 
 
@@ -63,7 +65,7 @@ class Attention(Document):
     key: Linear
     value: Linear
     output: Linear
-    num_heads: int
+    num_heads: Small
     positions: Positions | None = later(None)
 
     @property
@@ -111,7 +113,7 @@ class Layer(Document):
 class EncoderSpec(Document):
     kind: Literal["encoder"] = "encoder"
     embedding: Embedding
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer, ...] = Field(min_length=1)
     classifier: Mlp | Linear  # the checkpoint's own head
     final_norm: Norm | None = later(None)
     # What the classifier reads: the first token, the first two side by side, their mean, or each.
@@ -151,6 +153,12 @@ class ExitHead(Document):
     skip: Linear | None = later(None)  # hidden -> logits, beside `first`
     mean_share: float | None = later(None)  # `skip` reads the tokens' mean for this much
     neighbours: Kernel | None = later(None)  # with no pooling: adds to what `first` gave
+
+    @model_validator(mode="after")
+    def _pools_or_not(self) -> Self:
+        if len({part is None for part in (self.tokens, self.pooling, self.pooled)}) > 1:
+            raise ValueError("a head has all of tokens, pooling and pooled, or none")
+        return self
 
 
 class ExitHeads(Document):

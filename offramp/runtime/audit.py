@@ -132,7 +132,7 @@ class Auditor:
         """Audits that have not begun are dropped."""
         with self._lock:
             self._closed = True
-        self._pool.wait()
+        self._pool.close()
 
     def _audit(self, case: Answered | Request) -> None:
         try:

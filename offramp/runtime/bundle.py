@@ -4,7 +4,8 @@ import glob
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +30,7 @@ from offramp.runtime.schema import (
     Policy,
     checksum,
 )
+from offramp.runtime.tasks import TASKS
 from offramp.runtime.threads import map_in_threads
 
 T = TypeVar("T")
@@ -71,7 +73,14 @@ class Files(Generic[M, P, C]):
 
     def policy(self, name: str) -> P:
         """Every graph that is loaded from a bundle is named by a policy, and so is checked here."""
-        policy = self.read(name, self.policy_type)
+        policy: P = self.read(name, self.policy_type)
+        layers: int = self.info.num_layers
+        depths = [0, *(stage.depth for stage in policy.stages)]
+        exits = [stage.threshold is not None for stage in policy.stages]
+        if depths != sorted(set(depths)) or depths[-1] != layers:
+            raise _damaged(self.path(name), "its stages do not run the model's layers in order")
+        if not all(exits[:-1]) or exits[-1]:
+            raise _damaged(self.path(name), "every stage but the last must have a threshold")
         for graph in map(self.path, policy.graphs):
             try:
                 strays = set(locations(graph.read_bytes())) - self.manifest.files.keys()
@@ -108,6 +117,8 @@ class Files(Generic[M, P, C]):
         target = self.manifest.targets[backend]
         policy: P = self.policy(target.policy)
         certificate: C = self.certificate(target.certificate)
+        if certificate.backend != backend:
+            raise _damaged(self.path(target.certificate), f"it is not for the {backend} backend")
         for name in [target.policy, *policy.graphs, *certificate.artifacts]:
             if certificate.artifacts.get(name, "") != self.manifest.files.get(name):
                 raise OfframpError(
@@ -120,6 +131,23 @@ class Files(Generic[M, P, C]):
             notes = (*certificate.notes, outdated.CALIBRATE_AGAIN)
             certificate = certificate.model_copy(update={"notes": notes})
         return policy, certificate
+
+    @contextmanager
+    def using_specs(self) -> Iterator[None]:
+        """Around code that follows the specs or the heads, whose parts may not fit each other."""
+        try:
+            yield
+        except (
+            ArithmeticError,
+            AssertionError,
+            AttributeError,
+            LookupError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise _damaged(
+                self.folder, f"its specs and heads describe no model ({error!r})"
+            ) from error
 
     def calibrate_command(self, backend: str) -> str:
         return f"offramp calibrate {self.root} --data FILE --backend {backend}"
@@ -147,8 +175,11 @@ class _Task(Document, extra="ignore"):
 def bundle_of(root: Path, manifest: Manifest) -> AnyBundle:
     """With no check of its files' hashes."""
     bundle = Bundle(root, manifest)
-    generates = bundle.read(manifest.model, _Task).task == "generation"
-    return GeneratorBundle(root, manifest) if generates else bundle
+    if (task := bundle.read(manifest.model, _Task).task) == "generation":
+        return GeneratorBundle(root, manifest)
+    if task not in TASKS:
+        raise _damaged(bundle.path(manifest.model), f"there is no task {task!r}")
+    return bundle
 
 
 def open_bundle(path: str | os.PathLike[str]) -> AnyBundle:
@@ -236,4 +267,8 @@ def read_manifest(root: Path) -> Manifest:
 def _invalid(path: Path, error: ValidationError) -> OfframpError:
     first = error.errors()[0]
     field = ".".join(map(str, first["loc"]))
-    return OfframpError(f"damaged bundle: {path}: {field}: {first['msg']}")
+    return _damaged(path, f"{field}: {first['msg']}" if field else first["msg"])
+
+
+def _damaged(path: Path, cause: str) -> OfframpError:
+    return OfframpError(f"damaged bundle: {path}: {cause}")

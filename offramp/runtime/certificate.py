@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from offramp.runtime.schema import (
     FIRST_FORMAT,
@@ -14,17 +14,21 @@ from offramp.runtime.schema import (
 )
 
 OWN = "custom:"  # before the name of a loss that is the user's own
+Words = Annotated[str, Field(pattern=r"\w")]
+Level = Annotated[float, Field(gt=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class RowCounts(Document):
-    fit: int
-    tune: int
-    calibration: int
-    tested: int  # the test's n: fewer than `calibration` with groups or `conditional`
-    set_aside: int  # left out because they overlap another split
-    reused: int  # calibration rows that an earlier calibration of this bundle also used
-    repeated_share: float
-    truncated_share: float
+    fit: Count
+    tune: Count
+    calibration: Count
+    tested: Count  # the test's n: fewer than `calibration` with groups or `conditional`
+    set_aside: Count  # left out because they overlap another split
+    reused: Count  # calibration rows that an earlier calibration of this bundle also used
+    repeated_share: Share
+    truncated_share: Share
     redealt: bool = later(False)  # rows were set aside, and the rest was kept a fair sample
     profiled: int = later(0)  # calibration rows that drew the curve of a `profile --report`
 
@@ -34,14 +38,14 @@ class Speed(Document):
 
     threads: int
     batch_size: int
-    served_ms: float
-    reference_ms: float  # the original: one fp32 graph
-    no_exit_ms: float  # one graph of the served precision
+    served_ms: PositiveFloat
+    reference_ms: PositiveFloat  # the original: one fp32 graph
+    no_exit_ms: PositiveFloat  # one graph of the served precision
 
 
 class Canary(Document):
-    text: str
-    text_pair: str | None
+    text: Words
+    text_pair: Words | None
     outputs: tuple[float, ...]  # every stage's logits and confidence, in order
 
 
@@ -59,9 +63,9 @@ class Certificate(Document):
     method: str
     # Never `FILE.py:FUNCTION` or `MODULE:FUNCTION`, which a reader would run.
     loss: Annotated[str, Field(pattern=f"^({OWN}.*|[^:]+)$")]
-    tolerance: float
-    confidence: float | None  # None for the conformal methods, which bound an average
-    margin: float | None
+    tolerance: Level
+    confidence: Level | None  # None for the conformal methods, which bound an average
+    margin: PositiveFloat | None
     conditional: bool
     distinct: bool
     grouped: bool
@@ -76,10 +80,10 @@ class Certificate(Document):
     seed: int
     rows: RowCounts
     speed: Speed
-    settings: dict[str, int]  # request settings that the promise covers
+    settings: dict[str, PositiveInt]  # request settings that the promise covers
     environment: dict[str, str]  # hardware and library versions
     artifacts: dict[FileName, str]  # SHA-256 of every file that the promise depends on
-    canaries: tuple[Canary, ...]
+    canaries: tuple[Canary, ...] = Field(min_length=1)
     created: str
     notes: tuple[str, ...]
     by_class: tuple[ClassLoss, ...] = later(())  # set if each class is promised

@@ -8,7 +8,7 @@ import numpy as np
 
 from offramp.runtime.backends import Backend
 from offramp.runtime.bundle import Bundle
-from offramp.runtime.errors import look_up, not_finite
+from offramp.runtime.errors import OfframpError, look_up, not_finite
 from offramp.runtime.inputs import Parsed, Text
 from offramp.runtime.passage import Outcome, outcomes
 from offramp.runtime.schema import Policy
@@ -51,7 +51,10 @@ def task_of(bundle: Bundle, top_k: int | None = None) -> Task:
 
 
 def result_of(task: Task, item: Item, outcome: Outcome, where: str) -> Any:
+    named = len(task.info.labels)
     for logits in outcome.logits:
+        if (outputs := len(logits) if isinstance(logits, list) else logits.shape[-1]) != named:
+            raise OfframpError(f"damaged bundle: it names {named} labels for {outputs} outputs")
         if not math.isfinite(sum(logits) if isinstance(logits, list) else logits.sum()):
             raise not_finite(where)
     return task.result(item, *outcome)

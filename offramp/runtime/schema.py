@@ -5,7 +5,15 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    field_validator,
+)
 
 FORMAT_VERSION = 5  # the newest that this release reads
 # A calibration raises a bundle's format only as far as it must, so that older releases open it.
@@ -16,6 +24,9 @@ PADDED = ("plain", "fused")  # the GPU's: for TensorRT, and for ONNX Runtime
 
 # One path component, so that no name in a bundle can lead out of its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+# Far above any real model's sizes, so that an absurd one is refused before it takes the memory.
+Small = Annotated[int, Field(gt=0, le=2**12)]
+Large = Annotated[int, Field(gt=0, le=2**24)]
 Activation = Literal["softmax", "sigmoid", "none"]
 Aggregation = Literal["simple", "first", "max", "average"]
 Truncation = Literal["longest_first", "only_first", "only_second"]
@@ -33,7 +44,7 @@ def later(default: Any) -> Any:
 
 class Tokenization(Document):
     file: FileName  # the tokenizer or, for images, their preprocessing
-    max_length: int = Field(gt=0)
+    max_length: int = Field(gt=0, lt=2**31)
     truncation_side: Literal["left", "right"]
     token_types: bool  # False: the original is given zeros, even for a pair
     split_special_tokens: bool
@@ -50,11 +61,13 @@ class ModelInfo(Document):
     source: str
     family: str
     task: str
-    labels: tuple[str, ...]
+    labels: tuple[str, ...] = Field(min_length=1)
     activation: Activation  # turns logits into `score`
     pairs: bool
-    margin: float | None  # the difference that a regression's heads were trained to stay within
-    num_layers: int
+    margin: (
+        PositiveFloat | None
+    )  # the difference that a regression's heads were trained to stay within
+    num_layers: Small
     tokenization: Tokenization
     heads: FileName
     parity_error: float  # largest difference from transformers' logits seen at export
@@ -70,7 +83,7 @@ class Stage(Document):
     """A run of layers that ends in a head."""
 
     graph: FileName
-    depth: int  # its last layer, counted from 1
+    depth: Small  # its last layer, counted from 1
     threshold: float | None  # None where no row leaves, and on the last stage, where all do
 
 
@@ -78,7 +91,7 @@ class Policy(Document):
     precision: str
     measure: str | None  # None when no exit is live
     stages: tuple[Stage, ...] = Field(min_length=1)
-    top_k: int | None = later(None)  # for a query that names none
+    top_k: PositiveInt | None = later(None)  # for a query that names none
 
     @property
     def graphs(self) -> list[str]:
@@ -102,6 +115,13 @@ class Manifest(Document):
     ledger: FileName
     targets: dict[str, Target]  # by backend
     files: dict[FileName, str]  # SHA-256 by name
+
+    @field_validator("specs")
+    @classmethod
+    def _with_the_original(cls, specs: dict[str, str]) -> dict[str, str]:
+        if "fp32" not in specs:
+            raise ValueError("there is none for fp32")
+        return specs
 
 
 def checksum(fields: Mapping[str, Any]) -> str:

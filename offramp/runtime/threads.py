@@ -25,7 +25,7 @@ class Pool:
         self._name, self._size = name, size
         self._tasks: deque[Callable[[], object]] = deque()
         self._threads: set[threading.Thread] = set()
-        self._running = 0
+        self._running, self._closed = 0, False
         self._changed = threading.Condition()
 
     def submit(self, task: Callable[[], object]) -> None:
@@ -42,11 +42,14 @@ class Pool:
         """Whether one of its tasks is the caller."""
         return threading.current_thread() in self._threads
 
-    def wait(self) -> None:
-        """Until all tasks have ended. A task cannot wait for itself, and returns at once."""
-        if not self.is_current():
-            with self._changed:
-                self._changed.wait_for(lambda: not (self._tasks or self._running))
+    def close(self) -> None:
+        """Waits for all tasks and threads to end, unless one of those tasks is the caller."""
+        with self._changed:
+            self._closed, threads = True, list(self._threads)
+            self._changed.notify_all()
+        if threading.current_thread() not in threads:
+            for thread in threads:
+                thread.join()
 
     def _work(self) -> None:
         while self._run_next():
@@ -55,7 +58,8 @@ class Pool:
     def _run_next(self) -> bool:
         """A method of its own, so that an idle thread holds nothing of its last task."""
         with self._changed:
-            if not self._changed.wait_for(lambda: self._tasks, IDLE_SECONDS):
+            self._changed.wait_for(lambda: self._tasks or self._closed, IDLE_SECONDS)
+            if not self._tasks:
                 self._threads.remove(threading.current_thread())
                 return False
             task = self._tasks.popleft()
@@ -68,7 +72,6 @@ class Pool:
         del task
         with self._changed:
             self._running -= 1
-            self._changed.notify_all()
         return True
 
 

@@ -107,6 +107,8 @@ class Tokenizer:
         text = some_text(tokenizer)
         self.single = Template(tokenizer.encode(text), settings.token_types)
         self.pair = Template(tokenizer.encode(text, text), settings.token_types)
+        if settings.max_length <= self.single.specials:
+            raise OfframpError(f"a limit of {settings.max_length} tokens leaves no room for a text")
 
     def encode(self, row: Text, where: str = "an input") -> Tokens:
         # transformers' pipelines read a pair with an empty second text as a single text.

@@ -6,6 +6,7 @@ import pytest
 
 import offramp
 from tests import tiny
+from tests.runtime.test_bundle import edit_certificate
 
 
 def lines(done):
@@ -107,3 +108,19 @@ def test_a_users_error_is_one_line(classifier, bundle, tmp_path, command, argume
     assert cause in line
     assert (sorted(tmp_path.iterdir()), (bundle / "manifest.json").read_text()) == before
     assert offramp.load(bundle).certificate.certified
+
+
+def test_run_reads_standard_input(classifier):
+    line = [sys.executable, "-m", "offramp", "run", classifier.bundle, "--data", "-"]
+    done = subprocess.run(line, input="id,text\n7,kan\n", capture_output=True, text=True)
+    assert [(each["id"], "label" in each) for each in lines(done)] == [("7", True)]
+
+
+def test_no_escape_sequence_of_a_file_or_a_bundle_reaches_the_terminal(bundle, tmp_path, command):
+    steering = "\x9b2J\x1b]0;title\x07\u202e"
+    edit_certificate(bundle, lambda found: found.update(promise=steering, notes=[steering]))
+    (data := tmp_path / "rows.jsonl").write_text(json.dumps({steering: "kan"}))
+    refusal = command("run", bundle, "--data", data, ok=False).stderr
+    for said in (command("inspect", bundle).stdout, refusal):
+        assert "title\\x07" in said
+        assert said.replace("\n", "").isprintable()

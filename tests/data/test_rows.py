@@ -1,6 +1,7 @@
 import csv
 import gzip
 import json
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -9,7 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from offramp.data.formats import rereadable
 from offramp.data.labels import gold_scores
+from offramp.data.lines import Piped
 from offramp.data.rows import Row, parse_columns, read_rows
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.inputs import Text
@@ -149,3 +152,111 @@ def test_a_decimal_comma_is_not_guessed():
     assert gold("regression", "3.5", names=["score"]).tolist() == [[3.5]]
     with pytest.raises(OfframpError, match="'3,5' is not a number"):
         gold("regression", "3,5", names=["score"])
+
+
+def test_true_and_false_are_the_labels_1_and_0():
+    forms = [True, "True", "FALSE", False]
+    assert gold("classification", *forms, names=("no", "yes")).argmax(1).tolist() == [1, 1, 0, 0]
+    assert gold("classification", True, names=("true", "false")).argmax(1).tolist() == [0]
+    assert (
+        gold("multi-label", [True, False, True], "[True, False, True]").tolist() == [[1, 0, 1]] * 2
+    )
+    with pytest.raises(OfframpError, match="label True is not among"):
+        gold("classification", True)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ",body,kind\n0,old ship,email\n1,red port,text\n2,new city,phone\n",
+        "body,kind\nhi,photo\n\nbye,text\nyes,film\n",
+        "body,kind,\nhi,text,x\nbye,film,y\n",
+        "body;from;to\nhi;image;film\nbye;text;image\n",
+        "body,tags\nhi,a|text|b\nbye,c|d|e\n",
+        "body\nhello\ntext\nworld\n",
+        'body\n"two\n\ntext\nlines"\n',
+        ",body\n0,text\n1,more\n",
+    ],
+)
+def test_a_row_of_data_is_never_taken_for_the_header(tmp_path, content):
+    with pytest.raises(OfframpError, match=r"no column 'text'.*--column"):
+        read(tmp_path, "d.csv", content)
+
+
+def test_the_first_header_counts_whatever_it_calls_the_input(tmp_path):
+    rows = read(tmp_path, "d.csv", "question,context,kind\nwho,Ana,text\n")
+    assert [row.input for row in rows] == [Text("who", "Ana")]
+    (row,) = read(tmp_path, "d.csv", "Reviews, March\n\nbody,stars\nfine,5\n", "text=body")
+    assert row.input == Text("fine")
+
+
+TABS = "Text\tlabel\ngood, really\ta\ncafé\tb\n"
+ARRAY = [{"text": text, "label": label} for text, label in EXPECTED]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("excel.txt", TABS),
+        ("titled.txt", "Reviews\t\n\t\n" + TABS),
+        ("array.json", json.dumps(ARRAY)),
+        ("pretty.json", "\ufeff\n" + json.dumps(ARRAY, indent=2)),
+        ("twice.csv", 'x,text,X,label\n1,"good, really",2,a\n3,café,4,b\n'),
+    ],
+)
+def test_more_files_as_people_save_them(tmp_path, name, content):
+    assert [(row.input.text, row.label) for row in read(tmp_path, name, content)] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("d.txt", "sentence\tstars\nfine\t5\n", "no column 'text'"),
+        ("d.tsv", 'text\n"a\nb\nc"\n', "line 2: broken quoting"),
+        ("d.json", '[{"text": "a"},\n{"text": }]', "line 2: not valid JSON"),
+        ("d.json", '[{"text": "a"}, {}]', "item 2: no column 'text'"),
+        ("d.jsonl", '{"query": "a", "documents": ["b"]}', "needs --task reranking"),
+    ],
+)
+def test_more_bad_files(tmp_path, name, content, message):
+    with pytest.raises(OfframpError, match=f"{name}.*{message}"):
+        read(tmp_path, name, content)
+
+
+def test_a_stray_tab_leaves_a_txt_file_as_lines(tmp_path):
+    assert len(read(tmp_path, "d.txt", "a\tb\nc\n\td\ne\n")) == 4
+
+
+def test_a_column_that_cannot_be_read_matters_only_if_it_is_used(tmp_path):
+    never = pyarrow.array([2**62], pyarrow.timestamp("us"))
+    for name in ("seen_at", "label"):
+        table = pyarrow.table([["a"], never, [1], [2]], ["text", name, "x", "x"])
+        pyarrow.parquet.write_table(table, tmp_path / "d.parquet")
+        (row,) = read_rows(tmp_path / "d.parquet", {})
+        assert row.input == Text("a")
+    with pytest.raises(OfframpError, match="cannot read the column 'label'"):
+        gold_scores([row], "classification", ["no", "yes"])
+
+
+def test_query_and_document_columns(tmp_path):
+    (path := tmp_path / "d.csv").write_text("Query,Document\na,x\nb,y\na,z\n")
+    found = [tuple(row.input)[:2] for row in read_rows(path, {}, "queries")]
+    assert found == [("a", ("x", "z")), ("b", ("y",))]
+
+
+@pytest.mark.parametrize(
+    "content", [CLEAN, TABS, JSONL, json.dumps(ARRAY), "\ufeffgood, really\r\ncafé\r\n"]
+)
+def test_standard_input(tmp_path, monkeypatch, content):
+    (path := tmp_path / "piped").write_bytes(content.encode())
+    with path.open() as file:
+        monkeypatch.setattr("sys.stdin", file)
+        source = rereadable(Path("-"))
+    for _ in range(2):
+        assert [row.input.text for row in read_rows(source, {})] == ["good, really", "café"]
+
+
+def test_a_piped_table_with_no_text_column_is_not_answered_whole():
+    with pytest.raises(OfframpError, match="standard input has no column 'text'"):
+        list(read_rows(Piped(["review,stars\n", "fine,5\n"]), {}))
+    assert len(list(read_rows(Piped(["[Review] fine, I say\n", "Well, no\n"]), {}))) == 2

@@ -74,8 +74,8 @@ def test_no_copy_of_an_input_that_was_fitted_as_distinct_calibrates(options):
     fit = split(data, None, needed=10, distinct=True).fit
     again = split(data, None, needed=10, ledger=Ledger().with_fit(fit), **options)
     assert not {row.key for row in fit} & {row.key for row in again.calibration_rows}
-    # The rest lacks every copy of those inputs, so it is no sample of all traffic.
-    assert again.unseen_only == ("distinct" not in options)
+    assert not again.unseen_only
+    assert again.distinct  # the rest lacks every copy of some inputs, so it is no sample of traffic
 
 
 def test_new_rows_of_a_fitted_group_are_set_aside():

@@ -133,7 +133,9 @@ def test_one_wrong_weight_fails_the_export_and_leaves_nothing(classifier, tmp_pa
 
 def test_a_tokenizer_that_differs_fails_the_export(classifier, tmp_path, monkeypatch):
     encode = Tokenizer.encode
-    monkeypatch.setattr(Tokenizer, "encode", lambda self, row: encode(self, row._replace(text="")))
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda self, row, _: encode(self, row._replace(text=""))
+    )
     with pytest.raises(OfframpError, match=r"line \d+: the exported tokenizer differs"):
         run_export(classifier.checkpoint, tmp_path)
 

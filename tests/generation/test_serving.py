@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, decoders, models
 
 import offramp
 from offramp import OfframpError, OfframpWarning
-from offramp.cli.colors import _printable
 from offramp.runtime import cpu
+from offramp.runtime.errors import printable
 from offramp.runtime.generation.prompts import Prompter
 from offramp.runtime.generation.schema import Prompt
 from offramp.runtime.schema import Tokenization
@@ -139,7 +139,7 @@ def test_run_prints_json_lines_or_colours(translator, model, command, python, tm
     ]
     assert plain == [result.text for result in results]
     assert re.search(r"\x1b\[38;5;\d+m ?\w+\x1b\[0m", coloured.stdout)
-    assert _printable("a\x1b[2J\r\n") == "a\\x1b[2J\\r\n"
+    assert printable("a\x1b[2J\r\n", "\n\t") == "a\\x1b[2J\\r\n"
 
     short = command("run", translator.bundle, "kan", "--max-new-tokens", 1)
     assert len(json.loads(short.stdout)["exit_layers"]) == 1

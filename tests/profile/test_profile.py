@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 
 import offramp
+from offramp import api
 from offramp.calibrate.pvalues import expected_tolerance
 from offramp.cli.profile_report import describe_profile
 from offramp.data.ledger import Ledger
@@ -143,3 +144,12 @@ def test_mistakes_are_refused_before_the_timing(classifier, data, tmp_path, monk
 def test_the_statistics():
     assert dict(Percentiles.of(range(101))) == {"p50": 50, "p90": 90, "p95": 95, "p99": 99}
     assert expected_tolerance(0, 298, 0.95) > 0.01 > expected_tolerance(0, 299, 0.95)
+
+
+def test_rows_that_drew_a_curve_calibrate_with_a_warning(bundle, tmp_path, no_footprint):
+    data = tiny.write_jsonl(tmp_path / "new.jsonl", tiny.texts(120, seed=31))
+    job.profile(bundle, data, {}, rows=8, batch_sizes=[8], repeats=1, report=tmp_path / "page.html")
+    found = api.calibrate(bundle, data)
+    assert 10 < found.rows.profiled <= 32
+    assert any("profile --report" in note for note in found.notes)
+    assert not api.calibrate(bundle, tiny.texts(120, seed=32)).rows.profiled

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -7,10 +8,11 @@ import onnx
 import pytest
 
 import offramp
-from offramp import OfframpError, OfframpWarning, store
+from offramp import OfframpError, OfframpWarning, api, store
 from offramp.runtime.bundle import open_bundle, sha256
 from offramp.runtime.schema import FORMAT_VERSION, checksum
-from tests import tiny
+from tests import tiny, tiny_tasks
+from tests.test_formats import FORMATS
 
 
 def edit_manifest(root, **changes):
@@ -155,3 +157,70 @@ def test_a_pickle_with_the_right_hash_is_named_and_not_run(bundle, tmp_path, nam
     with pytest.raises(OfframpError, match=re.escape(name)):
         offramp.load(bundle, full=True)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_snapshot_whose_blobs_are_shared_between_repositories_loads(classifier, tmp_path):
+    """As huggingface_hub 2.8 lays out its cache."""
+    repository = tmp_path / "hub" / "models--acme--colors"
+    (repository / "blobs").mkdir(parents=True)
+
+    def link(source, target):
+        blob = repository / "blobs" / (digest := sha256(Path(source)))
+        if Path(source).suffix == ".json":
+            shutil.copy(source, blob)
+        elif not blob.exists():
+            (shared := tmp_path / "hub" / "blobs" / digest[:2]).mkdir(parents=True, exist_ok=True)
+            blob.symlink_to(os.path.relpath(shutil.copy(source, shared / digest), blob.parent))
+        Path(target).symlink_to(os.path.relpath(blob, Path(target).parent))
+
+    snapshot = repository / "snapshots" / ("c0ffee12" * 5)
+    shutil.copytree(classifier.bundle, snapshot, copy_function=link)
+    texts = tiny.texts(10)
+    assert offramp.load(snapshot).predict(texts) == offramp.load(classifier.bundle).predict(texts)
+
+
+def tampered(stored, root, stem, path, value):
+    """A stored bundle with one value changed, and every hash made to fit."""
+    opened = open_bundle(shutil.copytree(FORMATS / stored / "bundle", root))
+    name = next(each for each in opened.manifest.files if each.startswith(stem))
+    inner = fields = json.loads(opened.path(name).read_text())
+    for key in path[:-1]:
+        inner = inner[key]
+    inner[path[-1]] = value
+    certificate = opened.manifest.targets["cpu"].certificate
+    opened.path(name).write_text(json.dumps(fields))
+    changed = {name: sha256(opened.path(name))}
+    if name in (certified := json.loads(opened.path(certificate).read_text()))["artifacts"]:
+        certified["artifacts"] |= changed
+        opened.path(certificate).write_text(json.dumps(certified))
+        changed[certificate] = sha256(opened.path(certificate))
+    edit_manifest(root, files=opened.manifest.files | changed)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("stored", "stem", "path", "value"),
+    [
+        ("4", "certificate", ["backend"], "tpu"),
+        ("4", "certificate", ["speed", "served_ms"], 0),
+        ("4", "certificate", ["tolerance"], 0),
+        ("4", "certificate", ["canaries"], []),
+        ("4", "model.json", ["task"], "dancing"),
+        ("4", "model.json", ["labels"], ["red"]),
+        ("4", "model.json", ["num_layers"], 10**9),
+        ("4", "policy", ["stages", 0, "threshold"], None),
+        ("4", "rows", ["salt"], "x" * 99),
+        ("4", "spec.fp32", ["layers"], []),
+        ("4", "spec.fp32", ["layers", 0, "attention", "value", "weight", "shape"], [7]),
+        ("4", "heads.json", ["heads"], {}),
+        ("4-images", "preprocessing", ["patch"], [5, 5]),
+        ("2", "model.json", ["kv_heads"], 10**9),
+        ("2", "model.json", ["start_token"], 10**9),
+        ("2", "policy", ["stages", 0, "depth"], 99),
+    ],
+)
+def test_absurd_values_under_consistent_hashes_are_named(tmp_path, stored, stem, path, value):
+    root = tampered(stored, tmp_path / "bundle", stem, path, value)
+    rows = tiny_tasks.pictures(2) if "images" in stored else ["kan"]
+    with pytest.raises(OfframpError, match="damaged bundle"):
+        api.evaluate(root, rows), api.calibrate(root, tiny.texts(60), tolerance=0.5)

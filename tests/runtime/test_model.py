@@ -269,3 +269,27 @@ def test_no_batch_outgrows_its_limits_by_pooling(classifier, lengths, batch_size
         pooled = model.predict(texts, batch_size)
     alone = model.predict(texts, 1)
     assert [r.score for r in pooled] == pytest.approx([r.score for r in alone], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/a.slice/b.service",
+            {"a.slice/cpu.max": "300 100", "a.slice/b.service/cpu.max": "max 100"},
+        ),
+        ("0::/a/b", {"cpu.max": "900 100", "a/b/cpu.max": "300 100", "c/cpu.max": "100 100"}),
+        (
+            "4:cpu,cpuacct:/a\n0::/",
+            {"cpu/a/cpu.cfs_quota_us": "300", "cpu/a/cpu.cfs_period_us": "100"},
+        ),
+    ],
+)
+def test_threads_follow_the_tightest_quota_above_the_process(
+    tmp_path, monkeypatch, membership, files
+):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    for name, content in (files | {"self": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert usable_cpus(tmp_path, tmp_path / "self") == 3

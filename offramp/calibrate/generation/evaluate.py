@@ -68,7 +68,7 @@ def evaluate_texts(
     info, (policy, certificate) = bundle.info, bundle.target(backend)
     ledger = bundle.read(bundle.manifest.ledger, Ledger)  # now, as a writer may replace the files
     spec = bundle.read(bundle.manifest.specs["fp32"], GeneratorSpec)
-    heads = bundle.read(info.heads, Exits).by_precision["fp32"]
+    heads = bundle.read(info.heads, Exits)
     distance = certified_distance(certificate, distance_name)
     references = [references_of(row) for row in rows]
     if check and distance.name != certificate.loss:
@@ -104,6 +104,12 @@ def evaluate_texts(
     by_row = [np.array(row.depths) for row in ours]
     depths = np.concatenate(by_row)
     shuffled = np.random.default_rng(SEED).permutation(losses)
+    with bundle.using_specs():
+        flops = Both(
+            served=served_flops(spec, policy, heads.by_precision["fp32"], sources, by_row)
+            / len(depths),
+            original=original_flops(spec, sources, lengths) / lengths.sum(),
+        )
     return TextEvaluation(
         rows=len(rows),
         metric=distance.name,
@@ -118,10 +124,7 @@ def evaluate_texts(
         num_layers=info.num_layers,
         mean_depth=float(depths.mean()),
         exits={stage.depth: int((depths == stage.depth).sum()) for stage in policy.stages},
-        flops_per_token=Both(
-            served=served_flops(spec, policy, heads, sources, by_row) / len(depths),
-            original=original_flops(spec, sources, lengths) / lengths.sum(),
-        ),
+        flops_per_token=flops,
         truncated=sum(row.truncated for row in tokens),
         seen=ledger.count_seen(rows),
         referenced=len(known),

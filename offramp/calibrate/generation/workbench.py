@@ -84,6 +84,12 @@ class Workbench:
         """Write a candidate's graphs, one a layer if `layered`. Its heads also give `measures`."""
         if candidate == REFERENCE and not layered:
             return self.reference
+        with self.bundle.using_specs():
+            return self._written(candidate, measures, layered)
+
+    def _written(
+        self, candidate: Candidate, measures: Collection[str], layered: bool
+    ) -> DecodingPolicy:
         precision, rules, screen = candidate.precision, self.info.rules, candidate.screen
         # A fine-tuned decoder is only worth its drift where it has exits.
         tuned = self.info.finetuned and bool(candidate.exits)

@@ -2,7 +2,6 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import transformers
@@ -13,7 +12,7 @@ from offramp.export.generation.templates import prompt_of
 from offramp.export.options import ModelOptions
 from offramp.export.pretrained import load_tokenizer, load_weights
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.generation.schema import Prompt, Rules
+from offramp.runtime.generation.schema import Prompt, Rules, stray_token
 from offramp.runtime.schema import Tokenization
 
 MAX_NEW_TOKENS = 256
@@ -60,7 +59,8 @@ def load_checkpoint(source: str, config: Any, options: ModelOptions) -> Checkpoi
         start = asked.decoder_start_token_id
         if not isinstance(start := asked.bos_token_id if start is None else start, int):
             raise OfframpError(f"{source} does not name one decoder_start_token_id")
-    _check_ids(source, rules, start, config.vocab_size)
+    if stray := stray_token(rules, start, config.vocab_size):
+        raise OfframpError(f"{source}'s {stray}")
     kept = rules.model_dump(mode="json", exclude_defaults=True)
     model.generation_config = transformers.GenerationConfig(decoder_start_token_id=start, **kept)
 
@@ -127,20 +127,6 @@ def _positions(config: Any, options: ModelOptions) -> int | None:
                 )
             positions = window
     return positions
-
-
-def _check_ids(source: str, rules: Rules, start: int | None, size: int) -> None:
-    named: dict[str, list[int | None]] = {
-        "decoder_start_token_id": [start],
-        "forced_bos_token_id": [rules.forced_bos_token_id],
-        "forced_eos_token_id": [rules.forced_eos_token_id],
-        "bad_words_ids": list(chain(*rules.bad_words_ids)),
-    }
-    for name, ids in named.items():
-        if strays := [token for token in ids if token is not None and not 0 <= token < size]:
-            raise OfframpError(
-                f"{source}'s {name} has the token {strays[0]}, and its vocabulary has {size:,}"
-            )
 
 
 def _greedy(asked: Any) -> Any:

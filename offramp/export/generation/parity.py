@@ -68,11 +68,11 @@ def _encode(checkpoint: Checkpoint, row: Row, truncated: bool) -> list[int] | No
 
 
 def _compare_text(checkpoint: Checkpoint, prompter: Prompter, ids: list[int], where: str) -> None:
-    """A continuation keeps its first space, or WordPiece's mark, where transformers does not."""
+    """A continuation keeps its first space, where transformers does not."""
     theirs = checkpoint.tokenizer.decode(
         ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
-    if prompter.decode(ids).lstrip(" #") != theirs.lstrip(" #"):
+    if prompter.decode(ids).lstrip(" ") != theirs.lstrip(" "):
         raise OfframpError(f"{where}: the exported tokenizer decodes other text than transformers'")
 
 

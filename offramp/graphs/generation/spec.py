@@ -3,12 +3,12 @@
 from typing import Literal
 
 from offramp.graphs.spec import Weight
-from offramp.runtime.schema import Document
+from offramp.runtime.schema import Document, Large, Small
 
 
 class Dense(Document):
-    inputs: int
-    outputs: int
+    inputs: Large
+    outputs: Large
     weight: Weight  # float32 or int8 [inputs, outputs], or uint8 [outputs, blocks, block size]
     bias: Weight | None = None
     scale: Weight | None = None  # [outputs] for int8, and [outputs, blocks] for uint8
@@ -66,9 +66,9 @@ class Stack(Document):
     first_norm: Norm | None = None
     last_norm: Norm | None = None
     norm_first: bool  # False: each norm follows its residual sum
-    num_heads: int
-    kv_heads: int
-    head_size: int
+    num_heads: Small
+    kv_heads: Small
+    head_size: Small
     blocks: tuple[Block, ...]
 
     @property
@@ -88,7 +88,7 @@ class Screen(Document):
 
     reduce: Dense
     expand: Dense
-    candidates: int
+    candidates: Large
 
 
 class Exit(Document):

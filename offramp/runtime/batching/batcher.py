@@ -76,8 +76,8 @@ class Batcher:
             if any(pool.is_current() for pool in (*pools, self._watcher)):
                 return
             self._changed.wait_for(lambda: not self._unprepared)
-        for pool in pools:
-            pool.wait()
+        for pool in (*pools, self._watcher):
+            pool.close()
 
     def _prepare(self, work: Work, requests: Sequence[Request]) -> None:
         try:

@@ -40,8 +40,9 @@ class Prompter:
         self._tokenizer = tokenizer = open_tokenizer(path, settings)
         longest_first = sorted(prompt.plain_ids, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        # A decoder drops the space of the first token that it is given, so another goes before.
-        continues = decoder_only and not prompt.chat
+        # SentencePiece drops the space of the first token that it decodes, so another goes before.
+        marks_spaces = tokenizer.decoder and tokenizer.decoder.decode(["a", "\u2581b"]) == "a b"
+        continues = decoder_only and not prompt.chat and marks_spaces
         self._lead = encoded(tokenizer, some_text(tokenizer)).ids if continues else []
         self._lead_length = len(tokenizer.decode(self._lead))
 

@@ -1,11 +1,13 @@
 """The JSON documents of a generator's bundle that the runtime reads."""
 
-from typing import Literal
+from collections.abc import Iterable
+from itertools import chain
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from offramp.runtime.certificate import Certificate
-from offramp.runtime.schema import Document, FileName, Stage, Tokenization, later
+from offramp.runtime.schema import Document, FileName, Large, Small, Stage, Tokenization, later
 
 MEASURES = ("softmax", "saturation", "classifier")
 
@@ -16,12 +18,12 @@ class Rules(Document):
     eos_token_id: tuple[int, ...] = ()
     forced_bos_token_id: int | None = None
     forced_eos_token_id: int | None = None
-    min_length: int = 0  # counts the prompt, or an encoder-decoder's start token
-    min_new_tokens: int = 0
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    encoder_no_repeat_ngram_size: int = 0
-    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    min_length: NonNegativeInt = 0  # counts the prompt, or an encoder-decoder's start token
+    min_new_tokens: NonNegativeInt = 0
+    repetition_penalty: PositiveFloat = 1.0
+    no_repeat_ngram_size: NonNegativeInt = 0
+    encoder_no_repeat_ngram_size: NonNegativeInt = 0
+    bad_words_ids: tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...] = ()
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
 
@@ -36,6 +38,23 @@ class Rules(Document):
 
 
 _NO_BANS = {"eos_token_id", "repetition_penalty"}
+
+
+def stray_token(rules: Rules, start: int | None, size: int) -> str | None:
+    """A message about the first setting that names a token outside a vocabulary of that size."""
+    named: dict[str, Iterable[int | None]] = {
+        "decoder_start_token_id": [start],
+        "forced_bos_token_id": [rules.forced_bos_token_id],
+        "forced_eos_token_id": [rules.forced_eos_token_id],
+        "eos_token_id": rules.eos_token_id,
+        "bad_words_ids": chain(*rules.bad_words_ids),
+        "suppress_tokens": rules.suppress_tokens + rules.begin_suppress_tokens,
+    }
+    for name, tokens in named.items():
+        for token in tokens:
+            if token is not None and not 0 <= token < size:
+                return f"{name} has the token {token}, and the vocabulary has {size:,}"
+    return None
 
 
 class Prompt(Document):
@@ -57,13 +76,13 @@ class GeneratorInfo(Document):
     family: str
     task: Literal["generation"] = "generation"
     pairs: bool  # a question and its context
-    num_layers: int  # of the decoder
-    kv_heads: int
-    head_size: int
-    vocabulary_size: int
-    positions: int | None  # the most that the decoder can hold; None for no limit
+    num_layers: Small  # of the decoder
+    kv_heads: Small
+    head_size: Small
+    vocabulary_size: Large
+    positions: Large | None  # the most that the decoder can hold; None for no limit
     start_token: int | None  # None for a decoder-only model
-    max_new_tokens: int
+    max_new_tokens: Large
     tokenization: Tokenization
     prompt: Prompt
     rules: Rules
@@ -71,6 +90,12 @@ class GeneratorInfo(Document):
     finetuned: bool
     heads: FileName
     parity_error: float  # largest relative difference from transformers' states seen at export
+
+    @model_validator(mode="after")
+    def _within_the_vocabulary(self) -> Self:
+        if stray := stray_token(self.rules, self.start_token, self.vocabulary_size):
+            raise ValueError(stray)
+        return self
 
     @property
     def kind(self) -> bool:

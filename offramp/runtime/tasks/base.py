@@ -65,6 +65,9 @@ class Task(ABC):
 
     def canary(self, text: Text) -> Any:
         """A synthetic input, made from a synthetic text."""
+        spared = {"only_first": "text_pair", "only_second": "text"}
+        if name := spared.get(self.info.tokenization.truncation):  # it must leave the other room
+            return text._replace(**{name: getattr(text, name)[:3]})
         return text
 
     def sureness(self, confidence: Array, active: Array, top_k: int) -> Array:

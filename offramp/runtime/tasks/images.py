@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from pydantic import Field, ValidationError
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.inputs import Picture, Text
-from offramp.runtime.schema import Document
+from offramp.runtime.schema import Document, Small
 from offramp.runtime.tasks.base import Item
 from offramp.runtime.tasks.labels import Classify
 from offramp.runtime.tokenizer import GREY, Tokens
@@ -24,16 +25,30 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow would run Ghos
 MAX_PIXELS = 64_000_000
 OVERSHOOT = 0.25  # of a float image's range, since resampling rings around edges
 Size = tuple[int, int]  # height, width
+Edges = tuple[Small, Small]
 
 
 class Preprocessing(Document):
     """Scaling and normalization are part of the first layer's weights."""
 
-    resized: Size | int | None  # a number is the shorter edge
+    resized: Edges | Small | None  # a number is the shorter edge
     resample: int = Field(ge=0, le=5)  # as Pillow numbers its filters
-    size: Size  # the centre of this size is kept
-    patch: Size
-    leading: int  # tokens before the patches
+    size: Edges  # the centre of this size is kept
+    patch: Edges
+    leading: Small  # tokens before the patches
+
+    @property
+    def tokens(self) -> int:
+        """0 where the patches do not fill the size, or a resized picture does not hold it."""
+        resized = self.resized or self.size
+        edges = zip(
+            (resized,) * 2 if isinstance(resized, int) else resized,
+            self.size,
+            self.patch,
+            strict=True,
+        )
+        counts = [0 if has < size or size % patch else size // patch for has, size, patch in edges]
+        return math.prod(counts) and math.prod(counts) + self.leading
 
 
 class ClassifyImage(Classify):
@@ -50,6 +65,8 @@ class ClassifyImage(Classify):
             raise OfframpError(
                 f"damaged bundle: {path} does not describe a preprocessing"
             ) from None
+        if self._steps.tokens != self.info.tokenization.max_length:
+            raise OfframpError(f"damaged bundle: {path} does not give the model's tokens")
         self._places = [0] * self.info.tokenization.max_length
 
     def encode(self, given: Picture, where: str = "an input") -> Item:

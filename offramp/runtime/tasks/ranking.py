@@ -49,7 +49,8 @@ class Rank(Task):
         )
 
     def canary(self, text: Text) -> Query:
-        return Query(text.text, (text.text_pair or "",))
+        query, document = super().canary(text)
+        return Query(query, (document or "",))
 
     def sureness(self, confidence: Array, active: Array, top_k: int) -> Array:
         """That a candidate is not among the top k. It is at most 0 for those that are now."""

@@ -1,0 +1,104 @@
+"""How long a small request waits beside each of the largest that the server's limits allow.
+
+python benchmarks/stalls.py BUNDLE...
+"""
+
+import asyncio
+import base64
+import io
+import sys
+from collections import Counter
+from functools import partial
+
+from PIL import Image
+from traffic import Client, drive, posted, request, server
+
+from offramp.runtime.bundle import open_bundle
+
+TIMEOUT = 1  # seconds
+AFTERWARDS = 1.5  # seconds, since the work may outlast its request
+WORDS = "the river runs past the old stone mill, "
+
+
+def prose(characters):
+    return (WORDS * (characters // len(WORDS) + 1))[:characters]
+
+
+def png(edge, mode="1"):
+    Image.new(mode, (edge, edge)).save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def cases(info):
+    """A small request, and the large ones by name."""
+    ask = partial(request, "/generate" if info.task == "generation" else "/predict")
+    if info.kind == "images":
+        large = {
+            "Four PNGs of 8,000 by 8,000": [png(8000)] * 4,
+            "Two of them": [png(8000)] * 2,
+            "Two of them in 16 bits": [png(8000, "I;16")] * 2,
+            "256 small pictures": [png(64)] * 256,
+        }
+        return ask([png(64)]), {name: ask(inputs) for name, inputs in large.items()}
+    if info.kind == "queries":
+        large = {
+            "A query of 20 KB, 256 short texts": (prose(20_000), ["a mill"] * 256),
+            "A query of 1 MB, 256 texts of 3.5 KB": (prose(1_000_000), [prose(3_500)] * 256),
+            "A query and a text of 1 MB each": ("." * 990_000, ["." * 990_000]),
+        }
+        found = {x: posted("/rerank", {"query": a, "texts": b}) for x, (a, b) in large.items()}
+        return posted("/rerank", {"query": "mill", "texts": ["a mill", "a river"]}), found
+    large = {
+        "Two texts of 1 MB": [prose(990_000)] * 2,
+        "Two of 1 MB with no space": ["a" * 990_000, "." * 990_000],
+        "256 texts of 7 KB": [prose(7_000)] * 256,
+    }
+    if info.task == "question-answering":
+        large = {
+            "A context of 400 KB": [prose(400_000)],
+            "A context of 1,000,000 tokens": ["." * 1_000_000],
+            "256 contexts of 2 KB": [prose(2_000)] * 256,
+        }
+    if not info.pairs:
+        return ask(["A mill."]), {name: ask(inputs) for name, inputs in large.items()}
+    found = {name: ask([["What runs?", text] for text in texts]) for name, texts in large.items()}
+    found["A question that leaves windows no room"] = ask([["." * 252, prose(3_000)]])
+    return ask([["What runs?", "A river."]]), found
+
+
+def beside(port, large, small):
+    """The reply to the large request, and those to small ones that follow each other meanwhile."""
+    other = Client(port, [large])
+
+    async def send_large():
+        await other.send()
+        await asyncio.sleep(AFTERWARDS)
+
+    async def both(client):
+        sending = asyncio.create_task(send_large())
+        while not sending.done():
+            await client.send()
+            await asyncio.sleep(0.02)
+
+    replies, _ = drive(port, [small], both)
+    return other.replies[0], replies
+
+
+def main(bundles):
+    print("| Task | Large request | Its status | After, s | Small ones by status | Slowest, s |")
+    print("|---|---|--:|--:|---|--:|")
+    for bundle in bundles:
+        small, large = cases(info := open_bundle(bundle).info)
+        for name, content in large.items():
+            with server(bundle, "--timeout", TIMEOUT) as up:
+                drive(up.port, [small], Client.send)
+                reply, replies = beside(up.port, content, small)
+                up.process.kill()
+            statuses = dict(Counter(each.status for each in replies))
+            cells = [info.task, name, reply.status, f"{reply.seconds:.2f}", statuses]
+            cells.append(f"{max(each.seconds for each in replies):.2f}")
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

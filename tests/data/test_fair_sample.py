@@ -1,0 +1,157 @@
+"""What `calibrate` tests must be a sample of the inputs that its promise names."""
+
+import random
+import shutil
+import warnings
+from dataclasses import replace
+
+import promises
+import pytest
+
+import offramp
+from offramp import OfframpError, OfframpWarning, api
+from offramp.data import leftover, splits
+from offramp.data.ledger import Ledger
+from offramp.data.rows import read_rows
+from offramp.data.splits import split
+from tests import tiny
+from tests.runtime.test_bundle import edit_certificate
+
+TRIALS, LIMIT = 24, 8  # a route that keeps its promise exceeds this on about one seed in a million
+
+
+@pytest.mark.parametrize("traffic", promises.TRAFFIC)
+def test_every_route_keeps_its_promise_on_traffic_with_repeats(traffic):
+    found = promises.simulate(traffic, TRIALS)
+    assert {route: n for route, (n, _) in found.items() if n > LIMIT} == {}
+    refused = {route for route, (_, n) in found.items() if n}
+    assert refused == ({"calibrate, new file"} if traffic == "only frequent inputs" else set())
+
+
+def test_the_simulation_sees_a_rest_that_is_dealt_in_the_same_order(monkeypatch):
+    def unshuffled(units, ledger, **_):
+        return leftover.Leftover(leftover._less_the_spent_copies(units, ledger, False))
+
+    monkeypatch.setattr(splits, "leftover", unshuffled)
+    rng, traffic, broken = promises.np.random.default_rng(0), promises.TRAFFIC["rows"], 0
+    for _ in range(TRIALS):
+        job = promises.Job(traffic, own := traffic.file(rng))
+        broken += any(job.broken(*job.splits(own)))
+    assert broken > LIMIT
+
+
+def traffic(count, seed, repeats=0.6, group_size=None):
+    rng = random.Random(seed)
+    texts = (
+        f"stock {rng.randrange(20)}" if rng.random() < repeats else f"new {seed} {n}"
+        for n in range(count)
+    )
+    groups = (group_size and f"{seed} {n // group_size}" for n in range(count))
+    return list(
+        read_rows([{"text": a, "group": b} for a, b in zip(texts, groups, strict=True)], {})
+    )
+
+
+def exported(data, given=None, recorded=True, **options):
+    first = split(data, given, needed=10, **options)
+    return first.recorded(Ledger(), len(first.fit)) if recorded else Ledger().with_fit(first.fit)
+
+
+def share_of_new(found):
+    rows = found.calibration_rows
+    return sum(row.input.text.startswith("new") for row in rows) / len(rows)
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["format 5", "older"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_exports_own_file_tests_as_many_rare_inputs_as_it_has(recorded, order):
+    data = traffic(3000, 0)
+    again = split(data[::order], None, needed=10, ledger=exported(data, None, recorded))
+    assert (share_of_new(again), again.unseen_only) == (pytest.approx(0.4, abs=0.05), False)
+
+
+def test_so_it_does_after_an_export_with_another_file_to_calibrate_on():
+    data, given = traffic(6000, 0), traffic(1000, 1)
+    again = split(data, None, needed=10, ledger=exported(data, given))
+    assert (share_of_new(again), again.unseen_only) == (pytest.approx(0.4, abs=0.05), False)
+    assert not split(data, given, needed=10, ledger=exported(data, given)).unseen_only
+
+    older = exported(data, given, recorded=False)
+    with pytest.raises(OfframpError, match="no fair sample; calibrate on that other file"):
+        split(data, None, needed=10, ledger=older)
+    assert len(split(data, given, needed=10, ledger=older).calibration) == 1000
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["format 5", "older"])
+def test_groups_that_share_a_stock_phrase_stay_whole(recorded):
+    data = traffic(4000, 0, 0.2, 4)
+    again = split(data, None, needed=10, ledger=exported(data, None, recorded))
+    assert (len(again.calibration), {len(unit) for unit in again.calibration}) == (350, {4})
+
+    later = split(traffic(4000, 1, 0.2, 4), None, needed=10, ledger=exported(data))
+    assert (share_of_new(later), later.unseen_only) == (1, True)
+    assert len(later.calibration) > 690  # only their stock phrases went
+
+
+def test_groups_that_the_export_scattered_are_refused():
+    data = traffic(1000, 0, 0, 4)
+    ledger = exported([replace(row, group=None) for row in data])
+    with pytest.raises(OfframpError, match="export again with these groups"):
+        split(data, None, needed=10, ledger=ledger)
+
+
+def test_a_new_sample_that_holds_every_fitted_row_by_chance_is_not_taken_for_the_exports():
+    ledger, later = exported(data := traffic(400, 0, 1)), traffic(2000, 1, 1)
+    assert split(data[::-1], None, needed=10, ledger=ledger).set_aside == 200
+    assert split(later, None, needed=10, ledger=ledger, fresh=True).set_aside == 0
+    with pytest.raises(OfframpError, match="pass --fresh"):
+        split(later, None, needed=10, ledger=ledger)
+
+
+def requests(*asked):
+    rows = [(query, each) for query, documents in asked for each in documents]
+    return list(read_rows(rows, {}, "queries"))
+
+
+def test_a_query_that_recurs_is_a_draw_each_time():
+    found = requests(("a", "xy"), ("b", "xzz"), ("a", "xy"), ("a", "yx"))
+    assert [(row.input.text, "".join(row.input.documents), row.merged) for row in found] == [
+        *[("a", "xy", False)] * 3,
+        ("b", "xzz", False),
+    ]
+    listed = [{"query": "a", "documents": list(each)} for each in ("xy", "xyz", "xy")]
+    assert [len(row.input.documents) for row in read_rows(listed, {}, "queries")] == [2, 3, 2]
+
+
+@pytest.mark.parametrize("again", ["xyw", "vw"])
+def test_requests_that_cannot_be_told_apart_narrow_the_promise(again):
+    others = [(str(n), "xy") for n in range(150)]
+    found = requests(("a", "xyz"), *others, ("a", again), *others[:20])
+    assert sorted(found[0].input.documents) == sorted({*"xyz", *again})
+    dealt = split(found, None, needed=10)
+    assert (dealt.distinct, len(dealt.shuffled)) == (True, 151)
+    assert "each query counts once" in dealt.why_distinct
+
+
+def test_an_older_ledger_still_knows_a_recurring_query():
+    found = requests(*[("a", "xy")] * 9, *((str(n), "xy") for n in range(99)))
+    ledger = Ledger().with_fit(
+        [replace(found[0], input=found[0].input._replace(documents=("x", "y") * 9))]
+    )
+    assert split(found, None, needed=10, ledger=ledger).set_aside == 9
+
+
+def test_a_certificate_from_the_unfair_calibrate_loads_with_a_warning(classifier, tmp_path):
+    rng, frequent = random.Random(0), tiny.texts(5, seed=40)
+    rows = [rng.choice(frequent) if rng.random() < 0.6 else x for x in tiny.texts(200, seed=41)]
+    api.export(classifier.checkpoint, bundle := tmp_path / "a", rows, tolerance=0.3, threads=1)
+    api.calibrate(again := shutil.copytree(bundle, tmp_path / "b"), rows, threads=1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        offramp.load(bundle), offramp.load(again)
+
+    edit_certificate(again, lambda certificate: certificate["rows"].pop("redealt"))
+    with pytest.warns(OfframpWarning, match="calibrate again with `offramp calibrate"):
+        model = offramp.load(again)
+    assert any("calibrate again" in note for note in model.certificate.notes)
+    assert not any("calibrate again" in x for x in api.calibrate(again, rows, threads=1).notes)
