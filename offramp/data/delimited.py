@@ -13,6 +13,8 @@ from offramp.runtime.tables import normalized
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 30  # lines; what stands above the header is a title
+LONGEST_TITLE = 5  # lines, above a single column, where rows look no different
+COLUMN_NAME = re.compile(r'\s*"?[\w.-]+( \w+)?"?\s*')
 NUMBER = re.compile(r"\s*[-+]?[\d.]+\s*")
 
 
@@ -21,7 +23,7 @@ def read_table(name: str, lines: Iterator[str], wanted: Wanted, usual: str) -> R
     top = list(islice(lines, HEADER_WITHIN))
     if not "".join(top).strip():
         return
-    if (found := find_header(name, top, wanted, usual)) is None:
+    if (found := _find_header(name, top, wanted, usual)) is None:
         first = next(line.strip() for line in top if line.strip())
         raise OfframpError(
             f"{name} has no column {wanted.inputs[0]!r}; its first line is {first[:80]!r}. "
@@ -55,11 +57,11 @@ def read_table(name: str, lines: Iterator[str], wanted: Wanted, usual: str) -> R
         ) from None
 
 
-def find_header(
-    name: str, top: Sequence[str], wanted: Wanted, usual: str, separators: str = SEPARATORS
+def _find_header(
+    name: str, top: Sequence[str], wanted: Wanted, usual: str
 ) -> tuple[int, str] | None:
     """The first line that names the input's column, and the separator under which it does."""
-    for (index, line), separator in product(enumerate(top), usual + separators):
+    for (index, line), separator in product(enumerate(top), usual + SEPARATORS):
         names = [normalized(cell) for cell in cells_of(line, separator)]
         if not set(names) & set(wanted.inputs):
             continue
@@ -83,8 +85,9 @@ def cells_of(line: str, separator: str) -> list[str]:
 def _is_title(above: Sequence[str], line: str, names: Sequence[str], wanted: Wanted) -> bool:
     """Whether the lines `above` are surely no header and rows, of which `line` would be one more.
 
-    A title has nothing beyond its first cell. Lines that have more, and any above a single column,
-    look like rows. They pass only if they stand apart, and `line` gives a further sign of a header.
+    A title has nothing beyond its first cell. Lines that have more look like rows, and pass only if
+    they stand apart and `line` gives a further sign of a header. Above a single column, the first
+    line must not look like its name.
     """
     filled = [each for each in above if each.strip(SEPARATORS + " \n")]
     if not filled:
@@ -101,7 +104,8 @@ def _is_title(above: Sequence[str], line: str, names: Sequence[str], wanted: Wan
         return False
     after_a_gap = not above[-1].strip(SEPARATORS + " \n")
     if max(widths.values()) == 1:
-        return after_a_gap or wanted.named
+        stands_apart = after_a_gap or not COLUMN_NAME.fullmatch(filled[0])
+        return wanted.named or (stands_apart and len(filled) <= LONGEST_TITLE)
     apart = after_a_gap or all(count < width for count, width in like_rows)
     return not like_rows or (apart and (wanted.named or bool(wanted.others & set(names))))
 

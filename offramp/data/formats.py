@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from offramp.data.delimited import HEADER_WITHIN, SEPARATORS, cells_of, find_header, read_table
+from offramp.data.delimited import HEADER_WITHIN, SEPARATORS, cells_of, read_table
 from offramp.data.lines import STDIN, Piped, name_of, opened, pieces, whole_lines
 from offramp.data.records import Records, Unusable, Wanted, record_of
 from offramp.runtime.errors import OfframpError
@@ -88,32 +88,34 @@ def _piped(name: str, parts: Iterator[str], wanted: Wanted) -> Placed:
     top, parts = _peek(parts)
     if LOOKS_LIKE_JSON.match("".join(top)):
         return _json(name, parts, wanted)
-    first = [line for line in top if line.strip()][:1]
-    if find_header(name, first, wanted, ","):
+    lines = [line for line in top if line.strip()]
+    if lines and normalized(lines[0]) in wanted.inputs:
         return _table(",", name, parts, wanted)
-    return _txt(name, parts, wanted, SEPARATORS)
+    if separator := next((each for each in SEPARATORS if _are_alike(lines, each)), None):
+        return _table(separator, name, parts, wanted)
+    return _txt(name, parts, wanted)
 
 
-def _txt(name: str, parts: Iterator[str], wanted: Wanted, separators: str = "\t") -> Placed:
+def _are_alike(lines: Sequence[str], separator: str) -> bool:
+    """Whether all have as many cells, and the first has no space after its separators."""
+    widths = {len(cells_of(line, separator)) for line in lines}
+    return len(lines) > 1 and len(widths) == 1 < min(widths) and separator + " " not in lines[0]
+
+
+def _txt(name: str, parts: Iterator[str], wanted: Wanted) -> Placed:
     """A text a line. But spreadsheets give their tab-separated files this extension too."""
     top, parts = _peek(parts)
-    if separator := next((each for each in separators if _has_columns(top, each, wanted)), None):
-        return _table(separator, name, parts, wanted)
+    filled = [line.strip() for line in top if line.strip()]
+    for separator in SEPARATORS if filled else ():
+        names = [normalized(cell) for cell in cells_of(filled[0], separator)]
+        like_prose = separator + " " in filled[0] and wanted.others.isdisjoint(names)
+        if len(names) > 1 and set(names) & set(wanted.inputs) and not like_prose:
+            return _table(separator, name, parts, wanted)
+    if sum("\t" in line for line in filled) > max(1, len(filled) / 2):
+        return _table("\t", name, parts, wanted)
     lines = enumerate(whole_lines(name, parts), 1)
     texts = ((n, {wanted.inputs[0]: line.removesuffix("\n")}) for n, line in lines if line.strip())
     return _placed(f"{name}, line", texts)
-
-
-def _has_columns(top: Sequence[str], separator: str, wanted: Wanted) -> bool:
-    """A header names the input, or most lines are divided as no prose is."""
-    lines = [line for line in top if line.strip(separator + " \n")]
-    rows = [cells_of(line, separator) for line in lines]
-    if any(len(cells) > 1 and {*map(normalized, cells)} & {*wanted.inputs} for cells in rows[:1]):
-        return True
-    if separator == "\t":
-        return sum(separator in line.strip() for line in lines) > max(1, len(lines) / 2)
-    alike = len(rows) > 1 and len({len(cells) for cells in rows}) == 1 and len(rows[0]) > 1
-    return alike and separator + " " not in lines[0]
 
 
 def _table(usual: str, name: str, parts: Iterator[str], wanted: Wanted) -> Placed:

@@ -198,6 +198,7 @@ ARRAY = [{"text": text, "label": label} for text, label in EXPECTED]
     ("name", "content"),
     [
         ("excel.txt", TABS),
+        ("commas.txt", CLEAN),
         ("titled.txt", "Reviews\t\n\t\n" + TABS),
         ("array.json", json.dumps(ARRAY)),
         ("pretty.json", "\ufeff\n" + json.dumps(ARRAY, indent=2)),
@@ -223,8 +224,15 @@ def test_more_bad_files(tmp_path, name, content, message):
         read(tmp_path, name, content)
 
 
+@pytest.mark.parametrize(
+    "title", ["Reviews\n\n", "Reviews of March 2025\nBy the shop\n", "sep=,\n"]
+)
+def test_a_title_above_a_single_column(tmp_path, title):
+    assert [row.input.text for row in read(tmp_path, "d.csv", title + "text\nfine\n")] == ["fine"]
+
+
 def test_a_stray_tab_leaves_a_txt_file_as_lines(tmp_path):
-    assert len(read(tmp_path, "d.txt", "a\tb\nc\n\td\ne\n")) == 4
+    assert len(read(tmp_path, "d.txt", "text, and a\tb\nc\n\td\ne\n")) == 4
 
 
 def test_a_column_that_cannot_be_read_matters_only_if_it_is_used(tmp_path):

@@ -223,4 +223,4 @@ def test_absurd_values_under_consistent_hashes_are_named(tmp_path, stored, stem,
     root = tampered(stored, tmp_path / "bundle", stem, path, value)
     rows = tiny_tasks.pictures(2) if "images" in stored else ["kan"]
     with pytest.raises(OfframpError, match="damaged bundle"):
-        api.evaluate(root, rows), api.calibrate(root, tiny.texts(60), tolerance=0.5)
+        api.evaluate(root, rows), api.calibrate(root, tiny.texts(60, seed=5), tolerance=0.5)
