@@ -108,7 +108,9 @@ def random_bundle(root: Path, layers: int, width: int, length: int) -> Bundle:
         margin=None,
         num_layers=layers,
         tokenization=Tokenization(
-            file=store.put(folder, "tokenizer.json", Tokenizer(WordLevel()).to_str().encode()),
+            file=store.put(
+                folder, "tokenizer.json", Tokenizer(WordLevel({"a": 0}, "a")).to_str().encode()
+            ),
             max_length=length,
             truncation_side="right",
             token_types=True,

@@ -121,6 +121,9 @@ def routes(name, traffic, rng):
     if name == "only frequent inputs":
         return
     yield "calibrate, own file that has grown", job, lambda: job.splits(own + other)
+    if not traffic.most:
+        once_each = Job(traffic, list({row.key: row for row in own}.values()))
+        yield "export without repeats, calibrate with", once_each, lambda: once_each.splits(own)
     yield "calibrate, own file as --calibration-data", job, lambda: job.splits(other, own)
     apart = Job(traffic, large := own + traffic.file(rng), other)
     yield "export --calibration-data", apart, lambda: apart.first

@@ -24,8 +24,8 @@ def prose(characters):
     return (WORDS * (characters // len(WORDS) + 1))[:characters]
 
 
-def png(edge, mode="1"):
-    Image.new(mode, (edge, edge)).save(file := io.BytesIO(), "PNG")
+def png(edge, mode="1", kind="PNG"):
+    Image.new(mode, (edge, edge)).save(file := io.BytesIO(), kind, lossless=True)
     return base64.b64encode(file.getvalue()).decode()
 
 
@@ -37,6 +37,7 @@ def cases(info):
             "Four PNGs of 8,000 by 8,000": [png(8000)] * 4,
             "Two of them": [png(8000)] * 2,
             "Two of them in 16 bits": [png(8000, "I;16")] * 2,
+            "A WebP of 3,900 by 3,900": [png(3900, "RGB", "WEBP")],
             "256 small pictures": [png(64)] * 256,
         }
         return ask([png(64)]), {name: ask(inputs) for name, inputs in large.items()}
@@ -47,6 +48,9 @@ def cases(info):
             "A query and a text of 1 MB each": ("." * 990_000, ["." * 990_000]),
         }
         found = {x: posted("/rerank", {"query": a, "texts": b}) for x, (a, b) in large.items()}
+        found["Two long queries with no text"] = ask(
+            [{"query": "." * 990_000, "documents": []}] * 2
+        )
         return posted("/rerank", {"query": "mill", "texts": ["a mill", "a river"]}), found
     large = {
         "Two texts of 1 MB": [prose(990_000)] * 2,

@@ -11,7 +11,7 @@ from offramp.calibrate.confirm import confirm
 from offramp.calibrate.judge import logits_of
 from offramp.calibrate.losses import differs
 from offramp.calibrate.methods import FAILED, NONE_FASTER, Sample, certified, make_sample
-from offramp.calibrate.promise import no_promise, notes, promise
+from offramp.calibrate.promise import no_promise, notes, promise, query_notes
 from offramp.calibrate.record import circumstances, row_counts
 from offramp.calibrate.search import REFERENCE
 from offramp.calibrate.target import artifacts, write_target
@@ -92,6 +92,7 @@ def certify_encoder(bench: Workbench, splits: Splits) -> Certificate:
         artifacts=artifacts(bundle, policy_file, served.policy.graphs),
         canaries=canaries.record(bench.predictor(served.policy), info.pairs, settings.backend),
         notes=notes(counts, served.candidate, splits, info.tokenization.max_length)
+        + query_notes(splits, settings.top_k)
         + far_above(classes, settings.tolerance),
         by_class=tuple(classes) if settings.per_class else (),
         **circumstances(settings, splits),

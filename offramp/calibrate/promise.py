@@ -54,6 +54,22 @@ def notes(counts: RowCounts, served: Candidate, splits: Splits, max_length: int)
     return found
 
 
+def query_notes(splits: Splits, top_k: int | None) -> tuple[str, ...]:
+    """Where a reranker's rows may not be what its requests will be."""
+    rows, found = splits.calibration_rows, []
+    if top_k and 2 * (few := sum(len(x.input.documents) <= top_k for x in rows)) > len(rows):
+        found.append(
+            f"{few:,} of {len(rows):,} calibration queries have no more than {top_k} candidate(s), "
+            "which no order can get wrong; the promise is about such requests"
+        )
+    if not splits.distinct and any(row.merged_key and row.group is None for row in rows):
+        found.append(
+            "nothing names each request, so a query that recurs with other candidates counts once, "
+            "with all of them; if any do, give each request its own `group` or `documents` list"
+        )
+    return tuple(found)
+
+
 def row_notes(counts: RowCounts, splits: Splits, max_length: int) -> tuple[str, ...]:
     found = []
     if counts.set_aside:

@@ -60,19 +60,29 @@ def read_table(name: str, lines: Iterator[str], wanted: Wanted, usual: str) -> R
 def _find_header(
     name: str, top: Sequence[str], wanted: Wanted, usual: str
 ) -> tuple[int, str] | None:
-    """The first line that names the input's column, and the separator under which it does."""
-    for (index, line), separator in product(enumerate(top), usual + SEPARATORS):
-        names = [normalized(cell) for cell in cells_of(line, separator)]
-        if not set(names) & set(wanted.inputs):
-            continue
-        if not _is_title(top[:index], line, names, wanted):
-            raise OfframpError(
-                f"{name} has no column {wanted.inputs[0]!r} in its first line, and line "
-                f"{index + 1}, which has that word, may be a row of data. {_naming(wanted)}, or "
-                "delete the lines above the header"
-            )
-        return index, separator
-    return None
+    """The first line that names the input's column, and the separator under which it does.
+
+    A title may hold a word such as "Question". So a line with no other sign of a header gives way
+    to a later one that has the input's usual name.
+    """
+    found = [
+        (index, separator, names)
+        for (index, line), separator in product(enumerate(top), usual + SEPARATORS)
+        if (names := [normalized(cell) for cell in cells_of(line, separator)])
+        and set(names) & set(wanted.inputs)
+    ]
+    if not found:
+        return None
+    index, separator, names = found[0]
+    if wanted.others.isdisjoint(names):
+        index, separator, names = next((x for x in found if wanted.inputs[0] in x[2]), found[0])
+    if not _is_title(top[:index], top[index], names, wanted):
+        raise OfframpError(
+            f"{name} has no column {wanted.inputs[0]!r} in its first line, and line "
+            f"{index + 1}, which has that word, may be a row of data. {_naming(wanted)}, or "
+            "delete the lines above the header"
+        )
+    return index, separator
 
 
 def cells_of(line: str, separator: str) -> list[str]:
@@ -85,9 +95,9 @@ def cells_of(line: str, separator: str) -> list[str]:
 def _is_title(above: Sequence[str], line: str, names: Sequence[str], wanted: Wanted) -> bool:
     """Whether the lines `above` are surely no header and rows, of which `line` would be one more.
 
-    A title has nothing beyond its first cell. Lines that have more look like rows, and pass only if
-    they stand apart and `line` gives a further sign of a header. Above a single column, the first
-    line must not look like its name.
+    A title has nothing beyond its first cell, or reads as prose. Other lines look like rows. They
+    pass if they are narrower than `line`, or if they stand apart and `line` gives a further sign of
+    a header. Above a single column, the first line must not look like its name.
     """
     filled = [each for each in above if each.strip(SEPARATORS + " \n")]
     if not filled:
@@ -99,15 +109,18 @@ def _is_title(above: Sequence[str], line: str, names: Sequence[str], wanted: Wan
         (len(cells), width)
         for each, (separator, width) in product(filled, widths.items())
         if width > 1 and "".join((cells := cells_of(each, separator))[1:]).strip()
+        if separator + " " in line or separator + " " not in each or not above[-1].isspace()
     ]
     if any(map(NUMBER.fullmatch, names)) and like_rows:
         return False
     after_a_gap = not above[-1].strip(SEPARATORS + " \n")
     if max(widths.values()) == 1:
-        stands_apart = after_a_gap or not COLUMN_NAME.fullmatch(filled[0])
+        is_name = COLUMN_NAME.fullmatch(filled[0]) and (len(filled) > 1 or " " not in filled[0])
+        stands_apart = after_a_gap or not is_name
         return wanted.named or (stands_apart and len(filled) <= LONGEST_TITLE)
-    apart = after_a_gap or all(count < width for count, width in like_rows)
-    return not like_rows or (apart and (wanted.named or bool(wanted.others & set(names))))
+    if all(count < width for count, width in like_rows):
+        return True
+    return after_a_gap and (wanted.named or bool(wanted.others & set(names)))
 
 
 def _holds_rows(cell: str, width: int) -> bool:

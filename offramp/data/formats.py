@@ -1,19 +1,20 @@
 """Where rows come from. Each reader streams records, with their places for messages."""
 
+import csv
 import json
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
 from offramp.data.delimited import HEADER_WITHIN, SEPARATORS, cells_of, read_table
 from offramp.data.lines import STDIN, Piped, name_of, opened, pieces, whole_lines
-from offramp.data.records import Records, Unusable, Wanted, record_of
+from offramp.data.records import Records, Wanted, record_of
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.tables import normalized
+from offramp.runtime.tables import converted, normalized
 
 Source = Path | Sequence[Any]  # a file, standard input, a folder of images, or the rows themselves
 Placed = Iterator[tuple[str, dict[str, Any]]]
@@ -97,19 +98,29 @@ def _piped(name: str, parts: Iterator[str], wanted: Wanted) -> Placed:
 
 
 def _are_alike(lines: Sequence[str], separator: str) -> bool:
-    """Whether all have as many cells, and the first has no space after its separators."""
-    widths = {len(cells_of(line, separator)) for line in lines}
-    return len(lines) > 1 and len(widths) == 1 < min(widths) and separator + " " not in lines[0]
+    """Whether all rows have as many cells, and the first has no space after its separators."""
+    try:
+        widths = [len(cells) for cells in csv.reader(lines, delimiter=separator)]
+    except csv.Error:
+        return False
+    widths = widths[: max(2, len(widths) - 1)]  # the last may be cut off inside a quoted cell
+    return len(widths) > 1 and 1 < min(widths) == max(widths) and separator + " " not in lines[0]
 
 
 def _txt(name: str, parts: Iterator[str], wanted: Wanted) -> Placed:
     """A text a line. But spreadsheets give their tab-separated files this extension too."""
     top, parts = _peek(parts)
     filled = [line.strip() for line in top if line.strip()]
-    for separator in SEPARATORS if filled else ():
-        names = [normalized(cell) for cell in cells_of(filled[0], separator)]
-        like_prose = separator + " " in filled[0] and wanted.others.isdisjoint(names)
-        if len(names) > 1 and set(names) & set(wanted.inputs) and not like_prose:
+    for (index, line), separator in product(enumerate(filled), SEPARATORS):
+        names = {normalized(cell) for cell in cells_of(line, separator)}
+        has_input, has_other = bool(names & {*wanted.inputs}), bool(names & wanted.others)
+        if separator + " " in line and not has_other:
+            continue  # prose
+        if index:  # below a title
+            is_header = has_input and _are_alike(filled[index:], separator)
+        else:
+            is_header = has_input or (has_other and all(map(str.isidentifier, names)))
+        if len(names) > 1 and is_header:
             return _table(separator, name, parts, wanted)
     if sum("\t" in line for line in filled) > max(1, len(filled) / 2):
         return _table("\t", name, parts, wanted)
@@ -126,8 +137,10 @@ def _json(name: str, parts: Iterator[str], wanted: Wanted) -> Placed:
     """One array of rows, or an object on each line."""
     top, parts = _peek(parts)
     if "".join(top).lstrip().startswith("["):
-        rows = enumerate(_parsed(_joined(name, parts), name), 1)
-        yield from ((f"{name}, item {n}", _given(row, wanted)) for n, row in rows)
+        rows = _parsed(_joined(name, parts), name)
+        if rows and isinstance(rows[0], list) and rows[0][:1] == [wanted.inputs[0]]:
+            raise OfframpError(f"{name} begins with a header; write each row as a JSON object")
+        yield from ((f"{name}, item {n}", _given(x, wanted)) for n, x in enumerate(rows, 1))
         return
     for number, line in enumerate(whole_lines(name, parts), 1):
         if line.strip():
@@ -164,10 +177,7 @@ def _parquet(path: Path, wanted: Wanted) -> Records:
     def values(name: str, column: Any) -> list[Any]:
         if normalized(name) not in {*wanted.inputs, *wanted.others}:
             return [None] * len(column)
-        try:
-            return list(column.to_pylist())
-        except (ValueError, OverflowError) as error:  # such as a time that Python cannot hold
-            return [Unusable(f"cannot read the column {name!r}: {error}")] * len(column)
+        return converted(name, column.to_pylist, len(column))
 
     with opened(path, "rb") as file:
         try:

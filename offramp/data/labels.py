@@ -1,24 +1,19 @@
 """Gold labels, matched to the model's own, and reference texts."""
 
-import ast
-import json
 import math
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from offramp.data.records import usable
+from offramp.data.records import listed, usable
 from offramp.data.rows import Row
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
 
 _IGNORE = "(--column label= ignores the labels)"
 _TRUTH = {"false": "0", "true": "1"}
-_STRING = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
-_LIST = re.compile(rf"\s*\[\s*(?:(?:{_STRING})[\s,]*+)*+\]\s*")
 
 
 def gold_scores(rows: Sequence[Row], task: str, labels: Sequence[str]) -> Array:
@@ -95,13 +90,7 @@ def _position(value: Any) -> str:
 
 def references_of(row: Row) -> tuple[str, ...]:
     """A list, one text, or a list written into a cell as JSON or as pandas does."""
-    found = usable(row.references, row.where)
-    if isinstance(found, str) and _LIST.fullmatch(found):
-        try:
-            found = json.loads(found)
-        except ValueError:  # one by one, since Python joins the strings of a list with no commas
-            with suppress(ValueError, SyntaxError):
-                found = [ast.literal_eval(text) for text in re.findall(_STRING, row.references)]
+    found = listed(usable(row.references, row.where))
     found = [x for x in (found if isinstance(found, list) else [found]) if x is not None]
     if not all(isinstance(x, str | int | float) for x in found):
         raise OfframpError(f"{row.where}: references must be a text or a list of texts")

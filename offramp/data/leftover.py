@@ -31,6 +31,8 @@ def leftover(units: list[Unit], ledger: Ledger, *, distinct: bool, fresh: bool) 
     present = ledger.copies(rows_of(units))
     if not _holds_the_export(present, ledger, fresh):
         return Leftover(units) if fresh else unseen(units, ledger)
+    if _holds_more(units, present, ledger):
+        return unseen(units, ledger)
     if ledger.deal is None and _repeats_were_skipped(present, ledger):
         raise OfframpError(
             "this bundle's export left out the inputs that --calibration-data has too, so the rest "
@@ -76,6 +78,18 @@ def _holds_the_export(present: Counter[str], ledger: Ledger, fresh: bool) -> boo
     if matches >= min(TELLING_MATCHES, len(spent)):
         return True
     return ledger.deal.fingerprint == ledger.fingerprint(present) if ledger.deal else not fresh
+
+
+def _holds_more(units: list[Unit], present: Counter[str], ledger: Ledger) -> bool:
+    """Whether the export read only a part of this file, which need not have been a random one.
+
+    It may have been the file without its repeats, or its first month, where the regular users are.
+    An older ledger shows it only by fitted groups with more rows, of which the fit may cut one.
+    """
+    if ledger.deal:
+        return ledger.deal.fingerprint != ledger.fingerprint(present)
+    of_fitted_groups = filter(ledger.among(ledger.fitted_groups), rows_of(units))
+    return len({x.group for x in of_fitted_groups if ledger.digest(x.key) not in ledger.fitted}) > 1
 
 
 def _dealt_inputs(present: Counter[str], ledger: Ledger) -> bool:

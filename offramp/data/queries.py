@@ -26,10 +26,7 @@ def requests(pairs: Iterable[Row]) -> list[Row]:
     gathered = _gathered(pairs)
     longer = [members for members in gathered if len(members) > 1]
     is_a_log = 2 * sum(map(_stand_together, longer)) > len(longer)
-    rows = [row for members in gathered for row in _requests(members, is_a_log)]
-    groups = [row.group for row in rows if row.group is not None]
-    related = len(set(groups)) < len(groups)  # or else a group only names its request
-    return rows if related else [replace(row, group=None) for row in rows]
+    return [row for members in gathered for row in _requests(members, is_a_log)]
 
 
 def _gathered(pairs: Iterable[Row]) -> list[Members]:

@@ -1,13 +1,18 @@
 """A record is one row of a file, as a dict by column name."""
 
+import ast
+import json
+import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.tables import normalized
+from offramp.runtime.tables import Unusable, normalized
 
 Records = Iterator[tuple[int, dict[str, Any]]]  # each with the number of its line or row
+_STRING = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
+_LIST = re.compile(rf"\s*\[\s*(?:(?:{_STRING})[\s,]*+)*+\]\s*")
 
 
 class Wanted(NamedTuple):
@@ -18,17 +23,21 @@ class Wanted(NamedTuple):
     named: bool  # the user gave the input's name
 
 
-@dataclass(frozen=True)
-class Unusable:
-    """Stands for a value that could not be read. It is an error only if the value is needed."""
-
-    cause: str
-
-
 def usable(value: Any, where: str) -> Any:
     if isinstance(value, Unusable):
         raise OfframpError(f"{where}: {value.cause}")
     return value
+
+
+def listed(cell: Any) -> Any:
+    """The list that a cell holds as JSON, or as pandas writes one. Anything else stays as it is."""
+    if isinstance(cell, str) and _LIST.fullmatch(cell):
+        try:
+            return json.loads(cell)
+        except ValueError:  # one by one, since Python joins the strings of a list with no commas
+            with suppress(ValueError, SyntaxError):
+                return [ast.literal_eval(text) for text in re.findall(_STRING, cell)]
+    return cell
 
 
 def record_of(columns: Iterable[Any], values: Iterable[Any]) -> dict[str, Any]:

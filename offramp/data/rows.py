@@ -9,10 +9,10 @@ from typing import Any
 from offramp.data.formats import Source, records
 from offramp.data.lines import name_of
 from offramp.data.queries import requests
-from offramp.data.records import Wanted, record_of, usable
+from offramp.data.records import Wanted, listed, record_of, usable
 from offramp.data.row import Row
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import PAIR_NAMES, Query, Text, parse_input
+from offramp.runtime.inputs import PAIR_NAMES, Query, Text, image_in, parse_input
 from offramp.runtime.schema import Kind
 from offramp.runtime.tables import normalized, table_of
 
@@ -76,12 +76,12 @@ def read_rows(
 def read_pairs(source: Source, columns: Mapping[str, str]) -> Iterator[Row]:
     """A reranker's rows, each of a query and one document. A list of documents gives several."""
     for where, _, fields in _fields(source, columns, True):
-        listed = isinstance(second := usable(fields.get("text_pair"), where), list | tuple)
-        if listed and not second:
+        is_list = isinstance(second := usable(fields.get("text_pair"), where), list | tuple)
+        if is_list and not second:
             raise OfframpError(f"{where}: the list of documents is empty")
-        for document in second if listed else [second]:
+        for document in second if is_list else [second]:
             pair = _texts(fields | {"text_pair": document}, where, True)
-            yield replace(_row(pair, fields, where), listed=listed)
+            yield replace(_row(pair, fields, where), listed=is_list)
 
 
 def kind_of(rows: Sequence[Row]) -> Kind:
@@ -119,6 +119,8 @@ def _fields(
                     f"Name the column with --column {field}=NAME"
                 )
         fields = {field: record.get(name) for field, name in names.items()}
+        if "documents" in (columns if "text_pair" in asked else [names.get("text_pair")]):
+            fields["text_pair"] = _documents(fields.get("text_pair"), where)
         # pandas writes a missing value as NaN.
         yield (
             where,
@@ -144,6 +146,16 @@ def _names(
     return {field: name for field, name in names.items() if name}
 
 
+def _documents(cell: Any, where: str) -> Any:
+    """Read as one document, a list in a cell would make a request that no order can get wrong."""
+    if isinstance(found := listed(cell), str):
+        raise OfframpError(
+            f"{where}: `documents` must be a list of texts, as JSON or as pandas writes it; for "
+            "one document a row, pass --column document=NAME"
+        )
+    return found
+
+
 def _texts(fields: dict[str, Any], where: str, kind: Kind | None) -> Any:
     text, text_pair = (_text(usable(fields.get(name), where)) for name in ("text", "text_pair"))
     if text is None:
@@ -154,8 +166,7 @@ def _texts(fields: dict[str, Any], where: str, kind: Kind | None) -> Any:
 
 
 def _picture(value: Any, folder: Path, where: str) -> Any:
-    if isinstance(value, Mapping):  # as the datasets library writes one to Parquet
-        value = value.get("bytes") or value.get("path")
+    value = image_in(value)
     if isinstance(value, str | Path) and not os.path.isfile(value := folder / value):  # noqa: PTH113
         raise OfframpError(f"{where}: no image file {str(value)[:200]!r}")
     return parse_input(value, "images", where)

@@ -13,6 +13,7 @@ from offramp.data.units import SEED
 from offramp.export.backbone import Backbone
 from offramp.export.confidence import Meta, fit_temperature, meta_features, train_meta
 from offramp.export.examples import Examples
+from offramp.export.openmp import small_steps
 from offramp.export.predictor import Predictor, rows_trained, train_predictor
 from offramp.export.states import StateFile
 from offramp.export.teacher import Teacher
@@ -24,6 +25,7 @@ from offramp.runtime.tasks import TASKS, scores_of
 MOST_META_ROWS = 20_000
 
 
+@small_steps()
 def train_heads(backbone: Backbone, examples: Examples, teacher: Teacher) -> dict[int, ExitHead]:
     spec, depths = backbone.spec, range(1, len(backbone.spec.layers))
     weights = WeightStore(backbone.folder, "weights.heads")

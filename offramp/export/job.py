@@ -11,6 +11,7 @@ from offramp.calibrate.settings import Settings
 from offramp.data.formats import rereadable
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Source, kind_of
+from offramp.export.openmp import import_torch
 from offramp.export.options import ModelOptions
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import Bundle, read_manifest
@@ -52,6 +53,7 @@ def export(
     rows = [*splits.fit, *splits.tune, *splits.calibration_rows]
     found = kind_of(rows)
     # Only now, so that a mistake in the options or the data is reported without waiting for torch.
+    import_torch()
     import torch
 
     from offramp.export.checkpoint import load_config, task_of

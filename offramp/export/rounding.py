@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from offramp.export.openmp import small_steps
 from offramp.graphs.ops import ZERO
 
 # Without VNNI, x86 adds the u8 * s8 products of two neighbouring inputs in 16 bits, and saturates.
@@ -49,6 +50,7 @@ def smoothed(x: Tensor, weight: Tensor) -> Steps:
     return Steps(factor, _step(x * factor) if fixed else None)
 
 
+@small_steps()
 def rounded(x: Tensor, weight: Tensor) -> Rounded:
     """Each input's weights make up for the rounding of the earlier inputs that it varies with.
 

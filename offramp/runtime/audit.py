@@ -18,7 +18,7 @@ from pydantic import ValidationError
 
 from offramp.runtime.batching.request import Request
 from offramp.runtime.certificate import Certificate
-from offramp.runtime.errors import OfframpError, printable, warn
+from offramp.runtime.errors import OfframpError, TooLargeError, printable, warn
 from offramp.runtime.generation.writer import Writer
 from offramp.runtime.losses import Given, Loss, certified_loss
 from offramp.runtime.monitor import ALPHA, Watch
@@ -58,7 +58,9 @@ class AuditStatus:
     evidence: float  # the alarm is raised at 1
     alarmed: bool
     pending: int
-    skipped: int  # drawn while the backlog was full, or with settings that are not certified
+    skipped: (
+        int  # drawn while the backlog was full, too large, or with settings that are not certified
+    )
     failed: int  # the original, or the user's loss, gave an error
 
 
@@ -181,6 +183,10 @@ class Auditor:
         if isinstance(case, Answered):
             return case
         failed = case.future.cancelled() or case.future.exception()
+        if isinstance(failed, TooLargeError):  # it was refused to spare the machine this work
+            with self._lock:
+                self._skipped += 1
+            return None
         result = None if failed else case.future.result()
         if isinstance(self._served, Writer):
             return Answered(case.text, result)

@@ -65,7 +65,7 @@ def characters_of(given: Parsed) -> float:
     if isinstance(given, Picture):
         return math.inf
     others = given.documents if isinstance(given, Query) else [given.text_pair or ""]
-    return sum(len(given.text) + len(each) + 1 for each in others)
+    return sum(len(given.text) + len(each) + 1 for each in others or [""])
 
 
 def parse_inputs(inputs: Iterable[Input] | Input, kind: Kind, most: int | None = None) -> list[Any]:
@@ -144,12 +144,17 @@ def _query(item: object, where: str) -> Query:
 def _picture(item: object, where: str) -> Picture:
     if isinstance(item, Picture):
         return item
-    source = item.get("image") if isinstance(item, Mapping) else item
+    source = image_in(item.get("image", item) if isinstance(item, Mapping) else item)
     if not _is_image(source):
         raise OfframpError(
             f"{where}: expected a path, bytes or a PIL image, got {type(source).__name__}"
         )
     return Picture(Path(source) if isinstance(source, str | os.PathLike) else source)
+
+
+def image_in(cell: Any) -> Any:
+    """The datasets library holds a picture as a mapping, with its bytes or its path."""
+    return (cell.get("bytes") or cell.get("path")) if isinstance(cell, Mapping) else cell
 
 
 def _is_image(item: object) -> bool:

@@ -1,11 +1,19 @@
 """Tables that a caller passes in place of a list of rows. Iterating one gives its column names."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from offramp.runtime.errors import OfframpError
 
 Table = list[tuple[str, list[Any]]]  # columns by name; a name may occur twice
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """Stands for a value that could not be read. It is an error only if the value is needed."""
+
+    cause: str
 
 
 def table_of(given: Any) -> Table | None:
@@ -19,15 +27,23 @@ def table_of(given: Any) -> Table | None:
         return None
     if hasattr(given, "column_names") and hasattr(given, "to_pylist"):  # Arrow
         columns = zip(given.column_names, given.columns, strict=True)
-        return [(name, column.to_pylist()) for name, column in columns]
+        return [(name, converted(name, column.to_pylist, len(column))) for name, column in columns]
     if hasattr(type(given), "get_columns"):  # Polars
-        return [(column.name, column.to_list()) for column in given.get_columns()]
+        return [(x.name, converted(x.name, x.to_list, len(x))) for x in given.get_columns()]
     if hasattr(given, "itertuples") and hasattr(given, "iat"):  # pandas has several missing values
         filled = given.astype(object).where(given.notna(), None)
         return [(str(name), _values(column)) for name, column in filled.items()]
     raise OfframpError(
         f"cannot read a {type(given).__name__} as a table; pass a list of its rows, or one column"
     )
+
+
+def converted(name: str, to_list: Callable[[], Iterable[Any]], length: int) -> list[Any]:
+    """A column's values as Python's."""
+    try:
+        return list(to_list())
+    except (ValueError, OverflowError) as error:  # such as a time that Python cannot hold
+        return [Unusable(f"cannot read the column {name!r}: {error}")] * length
 
 
 def is_table(given: Any) -> bool:

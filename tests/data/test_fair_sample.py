@@ -10,6 +10,7 @@ import pytest
 
 import offramp
 from offramp import OfframpError, OfframpWarning, api
+from offramp.calibrate.promise import query_notes
 from offramp.data import leftover, splits
 from offramp.data.ledger import Ledger
 from offramp.data.rows import read_rows
@@ -91,6 +92,45 @@ def test_groups_that_share_a_stock_phrase_stay_whole(recorded):
     later = split(traffic(4000, 1, 0.2, 4), None, needed=10, ledger=exported(data))
     assert (share_of_new(later), later.unseen_only) == (1, True)
     assert len(later.calibration) > 690  # only their stock phrases went
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+@pytest.mark.parametrize("part", ["without repeats", "only rare", "first half"])
+def test_a_file_of_which_the_export_read_a_part_narrows_the_promise(part, fresh):
+    data = traffic(2000, 0)
+    read = {
+        "without repeats": list({row.key: row for row in data}.values()),
+        "only rare": [row for row in data if row.input.text.startswith("new")],
+        "first half": data[:1000],
+    }[part]
+    assert split(data, None, needed=10, ledger=exported(read), fresh=fresh).unseen_only
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["format 5", "older"])
+def test_so_does_a_file_in_which_fitted_groups_came_back(recorded):
+    data, later = traffic(1000, 0, 0, 4), traffic(1000, 1, 0, 4)
+    later[:100] = [replace(a, group=b.group) for a, b in zip(later[:100], data, strict=False)]
+    assert split(data + later, None, needed=10, ledger=exported(data, None, recorded)).unseen_only
+
+
+def test_a_rerankers_user_stays_in_one_split_across_two_files():
+    def asked(times):
+        rows = [
+            {"query": f"{user} {times} {n}", "documents": ["x", "y"], "group": user}
+            for user in range(100 * times)
+            for n in range(3 - times)
+        ]
+        return list(read_rows(rows, {}, "queries"))
+
+    assert split(asked(2), asked(1), needed=10).set_aside == 100
+
+
+def test_the_certificate_says_where_requests_may_be_other_than_they_look():
+    unnamed = split(requests(*((str(n), "xy") for n in range(99))), None, needed=10)
+    assert ["nothing names" in x for x in query_notes(unnamed, 1)] == [True]
+    assert "34 of 34 calibration queries have no more than 2" in query_notes(unnamed, 2)[0]
+    listed = [{"query": str(n), "documents": ["x", "y"]} for n in range(99)]
+    assert not query_notes(split(list(read_rows(listed, {}, "queries")), None, needed=10), 1)
 
 
 def test_groups_that_the_export_scattered_are_refused():

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from offramp.data.formats import rereadable
 from offramp.data.labels import gold_scores
 from offramp.data.lines import Piped
-from offramp.data.rows import Row, parse_columns, read_rows
+from offramp.data.rows import Row, parse_columns, read_rows, source_of
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.inputs import Text
 
@@ -200,6 +200,9 @@ ARRAY = [{"text": text, "label": label} for text, label in EXPECTED]
         ("excel.txt", TABS),
         ("commas.txt", CLEAN),
         ("titled.txt", "Reviews\t\n\t\n" + TABS),
+        ("titled_commas.txt", "Reviews\n\n" + CLEAN),
+        ("survey.csv", "Question,How was your stay?\n\n" + CLEAN),
+        ("report.csv", "Query,select 1,\nExported,today,\n,,\n" + CLEAN),
         ("array.json", json.dumps(ARRAY)),
         ("pretty.json", "\ufeff\n" + json.dumps(ARRAY, indent=2)),
         ("twice.csv", 'x,text,X,label\n1,"good, really",2,a\n3,café,4,b\n'),
@@ -215,6 +218,9 @@ def test_more_files_as_people_save_them(tmp_path, name, content):
         ("d.txt", "sentence\tstars\nfine\t5\n", "no column 'text'"),
         ("d.tsv", 'text\n"a\nb\nc"\n', "line 2: broken quoting"),
         ("d.json", '[{"text": "a"},\n{"text": }]', "line 2: not valid JSON"),
+        ("d.txt", "id, sentence\n1, fine\n", "no column 'text'"),
+        ("d.json", '[["text", "label"], ["a", "b"]]', "begins with a header"),
+        ("d.csv", "query,documents\na,b\n", "must be a list of texts"),
         ("d.json", '[{"text": "a"}, {}]', "item 2: no column 'text'"),
         ("d.jsonl", '{"query": "a", "documents": ["b"]}', "needs --task reranking"),
     ],
@@ -225,10 +231,29 @@ def test_more_bad_files(tmp_path, name, content, message):
 
 
 @pytest.mark.parametrize(
-    "title", ["Reviews\n\n", "Reviews of March 2025\nBy the shop\n", "sep=,\n"]
+    "title",
+    [
+        "Reviews\n\n",
+        "Our reviews\n",
+        "Query\n\n",
+        "Reviews of March 2025\nBy the shop\n",
+        "sep=,\n",
+    ],
 )
 def test_a_title_above_a_single_column(tmp_path, title):
     assert [row.input.text for row in read(tmp_path, "d.csv", title + "text\nfine\n")] == ["fine"]
+
+
+@pytest.mark.parametrize("top", ["Reviews, March\n\ntext,stars\n", "By,Ana\ntext,stars,day\n"])
+def test_a_title_above_columns_with_names_of_their_own(tmp_path, top):
+    row = "fine" + ",5" * top.splitlines()[-1].count(",")
+    assert [row.input.text for row in read(tmp_path, "d.csv", top + row)] == ["fine"]
+
+
+@pytest.mark.parametrize("cell", ['"[""x"", ""y""]"', "\"['x', 'y']\"", "['x' 'y']"])
+def test_a_list_of_documents_in_a_cell(tmp_path, cell):
+    (path := tmp_path / "d.csv").write_text(f"query,documents\na,{cell}\n")
+    assert [row.input.documents for row in read_rows(path, {}, "queries")] == [("x", "y")]
 
 
 def test_a_stray_tab_leaves_a_txt_file_as_lines(tmp_path):
@@ -242,6 +267,7 @@ def test_a_column_that_cannot_be_read_matters_only_if_it_is_used(tmp_path):
         pyarrow.parquet.write_table(table, tmp_path / "d.parquet")
         (row,) = read_rows(tmp_path / "d.parquet", {})
         assert row.input == Text("a")
+        assert [row.input for row in read_rows(source_of(table), {})] == [Text("a")]
     with pytest.raises(OfframpError, match="cannot read the column 'label'"):
         gold_scores([row], "classification", ["no", "yes"])
 
@@ -267,4 +293,6 @@ def test_standard_input(tmp_path, monkeypatch, content):
 def test_a_piped_table_with_no_text_column_is_not_answered_whole():
     with pytest.raises(OfframpError, match="standard input has no column 'text'"):
         list(read_rows(Piped(["review,stars\n", "fine,5\n"]), {}))
+    with pytest.raises(OfframpError, match="standard input has no column 'text'"):
+        list(read_rows(Piped(["review,stars\n", '"two\n', 'lines",5\n', "fine,5\n"]), {}))
     assert len(list(read_rows(Piped(["[Review] fine, I say\n", "Well, no\n"]), {}))) == 2

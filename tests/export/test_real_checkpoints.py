@@ -35,7 +35,7 @@ def test_graphs_and_tokens_match(tmp_path, source):
     inputs = [Text(a, b) for a in [*AWKWARD[:4], REVIEWS[0]] for b in (None, "", AWKWARD[2])]
     rows = [Row(x, repr(x)) for x in [*inputs, Text(AWKWARD[4], " ".join(REVIEWS[:40]))]]
     backbone = write_backbone(checkpoint.model, tmp_path, threads=1)
-    assert check_parity(checkpoint, backbone, task, rows) < 1e-4
+    assert check_parity(source, checkpoint, backbone, task, rows) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["albert/albert-base-v2", "FacebookAI/xlm-roberta-base"])

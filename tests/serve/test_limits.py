@@ -7,6 +7,10 @@ import pytest
 import stalls
 from traffic import HOST, server
 
+import offramp
+from offramp.runtime.batching.batcher import QUICK_CHARACTERS, Allowance
+from offramp.runtime.errors import TooLargeError
+from offramp.runtime.inputs import Query, characters_of
 from tests.test_formats import FORMATS
 
 INFER = "/v2/models/bundle/infer"
@@ -23,6 +27,22 @@ def test_tokens_and_pixels_are_bounded(start):
         "/predict", json={"inputs": [stalls.png(8000)] * 4}
     )
     assert (refused.status_code, refused.json()["error"][:18]) == (413, "256,000,000 pixels")
+    refused = start(FORMATS / "4-images" / "bundle").post(
+        "/predict", json={"inputs": [stalls.png(2500, "RGB", "WEBP")] * 3}
+    )
+    assert (refused.status_code, refused.json()["error"][:18]) == (413, "150,000,000 pixels")
+
+
+def test_the_audit_skips_a_request_that_was_too_large(until):
+    with offramp.load(FORMATS / "3-answers" / "bundle", audit=offramp.Audit(1)) as model:
+        model._batcher.allowance = Allowance(tokens=100)
+        assert isinstance(model.submit(("kan", "lon " * 300)).exception(), TooLargeError)
+        until(lambda: not model.audit.pending)
+        assert (model.audit.audits, model.audit.skipped) == (0, 1)
+
+
+def test_a_long_query_with_no_documents_is_not_quick_to_prepare():
+    assert characters_of(Query("kan " * 9_999, ())) > QUICK_CHARACTERS
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from offramp.export.generation.examples import Examples
 from offramp.export.generation.families import Mapper
+from offramp.export.openmp import small_steps
 from offramp.graphs.generation.spec import Dense, Exit, Norm
 from offramp.progress import bar
 
@@ -110,6 +111,7 @@ class Adapter(nn.Module):
         )
 
 
+@small_steps()
 def train_adapters(examples: Examples, teacher: Teacher) -> dict[int, Adapter]:
     seen, features = examples.seen, examples.features
     first = slice(min(seen, RIDGE_TOKENS))
@@ -128,6 +130,7 @@ def train_adapters(examples: Examples, teacher: Teacher) -> dict[int, Adapter]:
     return adapters
 
 
+@small_steps()
 def train_classifiers(
     adapters: Mapping[int, Adapter],
     states: Mapping[int, Tensor],

@@ -98,7 +98,10 @@ class Batcher:
         """Returns the tokens that the call reads, and those that its later inputs may write."""
         tokens, most = 0, self.allowance
         if most.pixels < math.inf and (pixels := sum(map(work.pixels, requests))) > most.pixels:
-            raise TooLargeError(f"{pixels:,} pixels; the limit is {most.pixels:,} a request")
+            raise TooLargeError(
+                f"{pixels:,} pixels, where WebP counts eight times; the limit is {most.pixels:,} "
+                "a request"
+            )
         for request in filter(Request.wanted, requests):
             try:
                 tokens += work.encode(request)

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow would run Ghostscript for some
 MAX_PIXELS = 64_000_000
+WEBP_WEIGHT = 8  # Pillow 13 decodes WebP under the interpreter's lock, which stalls every thread
 OVERSHOOT = 0.25  # of a float image's range, since resampling rings around edges
 Size = tuple[int, int]  # height, width
 Edges = tuple[Small, Small]
@@ -80,8 +81,11 @@ class ClassifyImage(Classify):
         return Item([Tokens(self._places, self._places, patches=patches)])
 
     def pixels(self, given: Picture) -> int:
+        def weighed(image: Any) -> int:
+            return int(image.width * image.height) * (WEBP_WEIGHT if image.format == "WEBP" else 1)
+
         with suppress(OfframpError):  # `encode` names the cause
-            return self._read(given, "", lambda image: int(image.width * image.height))
+            return self._read(given, "", weighed)
         return 0
 
     def decoded(self, given: Picture, where: str) -> Any:
