@@ -7,9 +7,9 @@ from recorded import inconsistent, recorded
 from works import Work
 
 from offramp.calibrate.pvalues import exact, fixed_sequence, p_value
-from offramp.graphs.builder import Graph
 from offramp.graphs.encoder import embed, layer
 from offramp.graphs.heads import predict
+from offramp.graphs.layouts.packed import PackedGraph as Graph
 from offramp.graphs.spec import EncoderSpec, ExitHeads
 from offramp.graphs.stages import last_stage
 from offramp.runtime.bundle import open_bundle

@@ -13,21 +13,33 @@ from offramp.graphs.spec import Weight
 OPSET = 24  # the first whose Attention takes each row's length
 IR_VERSION = 12
 CONTRIB = "com.microsoft"
+# Any other operator's first output has the type of its data input. `Graph.cast` types its own.
+RESULT_TYPES = {
+    **dict.fromkeys(("Less", "LessOrEqual", "Equal"), "bool"),
+    **dict.fromkeys(("ArgMax", "NonZero", "Shape"), "int64"),
+    **dict.fromkeys(("ConstantOfShape", "MatMulIntegerToFloat"), "float32"),
+    "QuantizeLinear": "uint8",
+}
 
 Shape = Sequence[int | str]
 
 
 class Graph:
-    """Values are their names. Asking twice for the same computation gives the same value."""
+    """An ONNX graph being built. A value is its name, and a repeated computation is added once.
+
+    Each value's type is tracked, since TensorRT takes its precisions from the graph alone.
+    """
 
     def __init__(self, name: str) -> None:
         self._graph = onnx.GraphProto(name=name)
         self._values: dict[object, str] = {}
         self._outputs: dict[str, str] = {}
+        self.types: dict[str, str] = {}
 
     def input(self, name: str, dtype: str, shape: Shape) -> str:
         if name not in (value.name for value in self._graph.input):
             self._graph.input.append(_value_info(name, dtype, shape))
+            self.types[name] = dtype
         return name
 
     def output(self, name: str, value: str, shape: Shape, dtype: str = "float32") -> None:
@@ -48,6 +60,8 @@ class Graph:
         if new:
             node = helper.make_node(kind, inputs, names, name, domain=domain, **attributes)
             self._graph.node.append(node)
+            dtype = RESULT_TYPES.get(kind) or self.types[inputs[1 if kind == "Where" else 0]]
+            self.types.update(dict.fromkeys(names, dtype))
         return names
 
     def producer(self, value: str) -> onnx.NodeProto | None:
@@ -65,28 +79,36 @@ class Graph:
         if key not in self._values:
             tensor = numpy_helper.from_array(np.array(value, dtype), self._name(key, "constant"))
             self._graph.initializer.append(tensor)
+            self.types[tensor.name] = dtype
         return self._values[key]
 
     def weight(self, weight: Weight) -> str:
         if weight not in self._values:
-            dtype = np.dtype(weight.dtype)
             tensor = self._graph.initializer.add(
                 name=self._name(weight, "weight"),
-                data_type=helper.np_dtype_to_tensor_dtype(dtype),
+                data_type=_element_type(weight.dtype),
                 dims=weight.shape,
                 data_location=onnx.TensorProto.EXTERNAL,
             )
-            length = math.prod(weight.shape) * dtype.itemsize
+            length = math.prod(weight.shape) * np.dtype(weight.dtype).itemsize
             place = {"location": weight.file, "offset": weight.offset, "length": length}
             for key, value in place.items():
                 tensor.external_data.add(key=key, value=str(value))
+            self.types[tensor.name] = weight.dtype
         return self._values[weight]
 
+    def cast(self, value: str, dtype: str) -> str:
+        if self.types[value] != dtype:
+            value = self.op("Cast", value, to=_element_type(dtype))
+            self.types[value] = dtype
+        return value
+
     def like(self, other: str, value: Weight | float | str) -> str:
-        """In the type of `other`, which here is int64 for a whole number and otherwise float32."""
-        if isinstance(value, Weight | str):
-            return self.weight(value) if isinstance(value, Weight) else value
-        return self.constant(value, "int64" if isinstance(value, int) else "float32")
+        """`value` in the type of `other`. A runtime casts a weight once, as it loads the graph."""
+        dtype = self.types[other]
+        if isinstance(value, Weight):
+            return self.cast(self.weight(value), dtype)
+        return self.cast(value, dtype) if isinstance(value, str) else self.constant(value, dtype)
 
     def serialize(self) -> bytes:
         for node in self._graph.node:
@@ -106,5 +128,8 @@ class Graph:
 
 
 def _value_info(name: str, dtype: str, shape: Shape) -> onnx.ValueInfoProto:
-    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    return helper.make_tensor_value_info(name, element, shape)
+    return helper.make_tensor_value_info(name, _element_type(dtype), shape)
+
+
+def _element_type(dtype: str) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))

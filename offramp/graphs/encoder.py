@@ -1,92 +1,93 @@
-"""An encoder's embedding and layers, on packed tokens."""
+"""An encoder's forward pass, in either layout: its embedding, layers and classifier."""
 
-from offramp.graphs import packing, positions
-from offramp.graphs.builder import Graph
-from offramp.graphs.ops import activation, linear, mlp, norm, product
-from offramp.graphs.spec import Attention, Embedding, EncoderSpec, Layer
+from offramp.graphs import positions
+from offramp.graphs.layouts.base import Layout
+from offramp.graphs.ops import ACTIVATIONS, activation
+from offramp.graphs.spec import Attention, Embedding, EncoderSpec, Layer, Linear, Mlp
 
 
-def embed(g: Graph, spec: Embedding) -> str:
+def embed(g: Layout, spec: Embedding) -> str:
     if spec.patches is not None:
-        ids = ""
-        x = product(
-            g,
-            g.input("patches", "float32", ["tokens", spec.patches.weight.shape[0]]),
-            spec.patches,
-        )
+        pixels = g.add_input("patches", "float32", spec.patches.weight.shape[0])
+        x = g.embed_patches(pixels, spec.patches)
     else:
         assert spec.words is not None
-        x = g.op("Gather", g.weight(spec.words), ids := g.input("input_ids", "int64", ["tokens"]))
+        x = g.op("Gather", g.downcast(g.weight(spec.words)), g.add_input("input_ids"))
     if spec.types is not None:
-        types = g.input("token_type_ids", "int64", ["tokens"])
-        x = g.op("Add", x, g.op("Gather", g.weight(spec.types), types))
+        x = g.op("Add", x, g.op("Gather", g.like(x, spec.types), g.add_input("token_type_ids")))
     if spec.positions is not None:
-        x = g.op("Add", x, g.op("Gather", g.weight(spec.positions), _positions(g, ids, spec)))
-    x = norm(g, x, spec.norm)
-    return x if spec.projection is None else linear(g, x, spec.projection)
+        table = g.like(x, spec.positions)
+        ids = _position_ids(g, spec.positions.shape[0], spec.padding_id)
+        x = g.op("Add", x, g.op("Gather", table, ids))
+    x = g.norm(x, spec.norm)
+    return x if spec.projection is None else g.linear(x, spec.projection)
 
 
-def layer(g: Graph, x: str, spec: Layer, first_token_only: bool = False) -> str:
-    """[tokens, hidden] to the same, or to [rows, hidden] when only the first token is needed."""
+def layer(g: Layout, x: str, spec: Layer, truncate: bool = False) -> str:
+    """One transformer layer. With `truncate`, its output holds only each row's first token."""
     norms = spec.attention_norm, spec.mlp_norm
-    before, after = (norms, (None, None)) if spec.norm_first else ((None, None), norms)
-    found = _attention(g, norm(g, x, before[0]), spec.attention, first_token_only)
-    y = norm(g, g.op("Add", found, packing.first_token(g, x) if first_token_only else x), after[0])
-    y = norm(g, g.op("Add", mlp(g, norm(g, y, before[1]), spec.mlp), y), after[1])
-    if (extra := spec.convolution) is None:
+    pre, post = (norms, (None, None)) if spec.norm_first else ((None, None), norms)
+    attended = _attention(g, g.norm(x, pre[0]), spec.attention, truncate)
+    y = g.norm(g.op("Add", attended, g.truncate(x) if truncate else x), post[0])
+    y = g.norm(g.op("Add", mlp(g, g.norm(y, pre[1]), spec.mlp), y), post[1])
+    if (conv := spec.convolution) is None:
         return y
-    found = positions.convolved(g, packing.pad(g, x), packing.real(g), extra)
-    found = activation(g, packing.unpad(g, found, extra.weight.shape[0]), extra.activation)
-    return norm(g, g.op("Add", found, y), extra.norm)
+    convolved = activation(g, positions.convolve(g, x, conv), conv.activation)
+    return g.norm(g.op("Add", convolved, y), conv.norm)
 
 
-def classify(g: Graph, x: str, spec: EncoderSpec, first_token_only: bool = False) -> str:
-    """The checkpoint's logits, from what the last layer gave."""
-    if spec.pooling == "first" and not first_token_only:
-        x = packing.first_token(g, x)
-    x = norm(g, x, spec.final_norm)
-    if spec.pooling == "two":
-        second = g.op("Gather", x, g.op("Add", packing.starts(g), g.constant(1)))
-        x = g.op("Concat", packing.first_token(g, x), second, axis=1)
-    elif spec.pooling == "mean":
-        x = mean(g, packing.pad(g, x), packing.real(g))
-    return mlp(g, x, spec.classifier)
+def classify(g: Layout, x: str, spec: EncoderSpec, truncated: bool = False) -> str:
+    """The checkpoint's logits, computed in fp32 from the last layer's output."""
+    if spec.pooling == "first":
+        x = g.norm(g.first_token(x, truncated), spec.final_norm)
+    elif spec.pooling == "two":
+        x = g.first_two_tokens(x, spec.final_norm)
+    else:
+        x = g.norm(g.upcast(x), spec.final_norm)
+    return mlp(g, mean_pool(g, x) if spec.pooling == "mean" else x, spec.classifier)
 
 
-def mean(g: Graph, x: str, real: str) -> str:
-    """[rows, length, hidden] to [rows, hidden], over the tokens that are `real`."""
-    counted, along = g.op("Unsqueeze", real, g.constant([2])), g.constant([1])
-    sums = (
-        g.op("ReduceSum", g.op("Where", counted, each, g.like(x, 0.0)), along, keepdims=0)
+def mlp(g: Layout, x: str, spec: Mlp | Linear) -> str:
+    if isinstance(spec, Linear):
+        return g.linear(x, spec)
+    lowest = ACTIVATIONS[spec.activation].lowest
+    inner = g.linear_activation(x, spec.up, spec.activation)
+    if spec.gate:
+        inner, lowest = g.op("Mul", inner, g.linear(x, spec.gate)), None
+    return g.linear(g.norm(inner, spec.norm), spec.down, lowest=lowest)
+
+
+def mean_pool(g: Layout, x: str) -> str:
+    """[rows, width]: the mean of each row's tokens."""
+    x = g.pad(x)
+    mask, axis = g.op("Unsqueeze", g.mask(), g.constant([2])), g.constant([1])
+    total, count = (
+        g.op("ReduceSum", g.op("Where", mask, each, g.like(x, 0.0)), axis, keepdims=0)
         for each in (x, g.like(x, 1.0))
     )
-    return g.op("Div", *sums)
+    return g.op("Div", total, count)
 
 
-def _attention(g: Graph, x: str, spec: Attention, first_token_only: bool) -> str:
-    # A bias of the key adds the same amount to all of a query's scores, which softmax cancels,
-    # unless the key then meets its position.
-    key = packing.pad(g, (linear if spec.positions else product)(g, x, spec.key))
-    value = packing.pad(g, linear(g, x, spec.value))
-    if first_token_only:
-        # The query twice over: a lone one takes a kernel whose rounding depends on the padding.
-        query = g.op("Unsqueeze", linear(g, packing.first_token(g, x), spec.query), g.constant([1]))
-        context = packing.attend(
-            g, g.op("Concat", query, query, axis=1), key, value, spec.num_heads
-        )
-        return linear(g, g.op("Gather", context, g.constant(0), axis=1), spec.output)
-    query, columns = packing.pad(g, linear(g, x, spec.query)), packing.columns(g)
-    query, key = (positions.rotated(g, each, columns, spec) for each in (query, key))
-    bias = positions.bias(g, query, key, columns, spec)
-    options = {"scale": spec.scale} if spec.positions else {}
-    context = packing.attend(g, query, key, value, spec.num_heads, bias, **options)
-    return linear(g, packing.unpad(g, context, spec.value.weight.shape[1]), spec.output)
+def _attention(g: Layout, x: str, spec: Attention, truncate: bool) -> str:
+    # The key's bias adds the same amount to all of a query's scores, so softmax cancels it. That
+    # no longer holds when relative or rotary positions are applied to the key.
+    key = g.pad(g.linear(x, spec.key, bias=spec.positions is not None))
+    value = g.pad(g.linear(x, spec.value))
+    if truncate:
+        query = g.linear(g.truncate(x), spec.query)
+        return g.linear(g.first_token_attention(query, key, value, spec), spec.output)
+    query = g.pad(g.linear(x, spec.query))
+    query, key = positions.rotate(g, query, spec), positions.rotate(g, key, spec)
+    context = g.attention(query, key, value, spec, positions.attention_bias(g, query, key, spec))
+    return g.linear(g.unpad(context, spec.value.weight.shape[1]), spec.output)
 
 
-def _positions(g: Graph, ids: str, spec: Embedding) -> str:
-    if spec.padding_id is None:
-        return packing.positions(g)
-    padding_id = g.constant(spec.padding_id)
-    counted = g.op("Where", g.op("Equal", ids, padding_id), g.constant(0), g.constant(1))
-    so_far = packing.unpad(g, g.op("CumSum", packing.pad(g, counted), g.constant(1)))
-    return g.op("Add", g.op("Mul", so_far, counted), padding_id)
+def _position_ids(g: Layout, limit: int, padding_id: int | None) -> str:
+    """With a `padding_id`, positions start after it and skip tokens of that id, as in RoBERTa."""
+    if padding_id is None:
+        return g.positions(limit)
+    ids = g.add_input("input_ids")
+    padding = g.like(ids, padding_id)
+    counted = g.op("Where", g.op("Equal", ids, padding), g.like(ids, 0), g.token_ones())
+    so_far = g.unpad(g.op("CumSum", g.pad(counted), g.constant(1)))
+    return g.op("Add", g.op("Mul", so_far, counted), padding)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from offramp.graphs import stages
 from offramp.graphs.generation import source
 from offramp.graphs.generation import stages as decoder_stages
-from offramp.graphs.padded import encoder, generator
+from offramp.graphs.layouts.packed import PackedGraph
+from offramp.graphs.layouts.padded import Dialect, PaddedGraph
+from offramp.graphs.padded import generator
 from offramp.graphs.padded import source as padded_source
-from offramp.graphs.padded.builder import Dialect
 from offramp.runtime.generation.schema import GeneratorInfo
 from offramp.runtime.gpu.shapes import Shapes
 from offramp.runtime.schema import PACKED
@@ -40,11 +41,10 @@ def stored(precision: str) -> str:
 
 
 def encoder_graphs(lowering: str, precision: str) -> EncoderGraphs:
-    names = EncoderGraphs._fields
-    if lowering == PACKED:
-        return EncoderGraphs(*(getattr(stages, name) for name in names))
-    dialect = Dialect(precision, lowering == "fused")
-    return EncoderGraphs(*(partial(getattr(encoder, name), dialect) for name in names))
+    padded = partial(PaddedGraph, dialect=Dialect(precision, lowering == "fused"))
+    layout = PackedGraph if lowering == PACKED else padded
+    writers = (getattr(stages, name) for name in EncoderGraphs._fields)
+    return EncoderGraphs(*(partial(write, layout=layout) for write in writers))
 
 
 def generator_graphs(lowering: str, precision: str, info: GeneratorInfo) -> GeneratorGraphs:

@@ -1,18 +1,20 @@
-"""Linear maps, norms and activations on [rows, width] values, for ONNX Runtime's CPU kernels."""
+"""Activations and the int8 matrix product, which encoders and generators share."""
 
 from dataclasses import dataclass
 
 from offramp.graphs.builder import CONTRIB, Graph
-from offramp.graphs.spec import Linear, Mlp, Norm, Weight
+from offramp.graphs.spec import Weight
 
-ZERO = 128  # of an input's 256 levels
+ZERO = 128  # the zero point of a uint8 input
 
 
 @dataclass(frozen=True)
 class Activation:
+    """How ONNX Runtime computes an activation on the CPU."""
+
     op: str  # a contrib operator that takes the bias too, or a plain ONNX one
     fuses_bias: bool = False
-    lowest: float | None = None  # a bound below the output, if it is near zero
+    lowest: float | None = None  # a lower bound of the output, if there is one near zero
 
 
 ACTIVATIONS = {
@@ -24,37 +26,8 @@ ACTIVATIONS = {
 }
 
 
-def linear(g: Graph, x: str, spec: Linear, lowest: float | None = None) -> str:
-    return product(g, x, spec, lowest, biased=True)
-
-
-def activated(g: Graph, x: str, spec: Linear, name: str) -> str:
-    kernel = ACTIVATIONS[name]
-    if name == "gelu" and spec.step is not None:  # the product adds the bias, and Gelu is faster
-        return g.op("Gelu", linear(g, x, spec))
-    if kernel.fuses_bias:
-        return g.op(kernel.op, product(g, x, spec), g.weight(spec.bias), domain=CONTRIB)
-    return g.op(kernel.op, linear(g, x, spec))
-
-
-def mlp(g: Graph, x: str, spec: Mlp | Linear) -> str:
-    if isinstance(spec, Linear):
-        return linear(g, x, spec)
-    inner, lowest = activated(g, x, spec.up, spec.activation), ACTIVATIONS[spec.activation].lowest
-    if spec.gate:
-        inner, lowest = g.op("Mul", inner, linear(g, x, spec.gate)), None
-    return linear(g, norm(g, inner, spec.norm), spec.down, lowest)
-
-
-def norm(g: Graph, x: str, spec: Norm | None) -> str:
-    if spec is None:
-        return x
-    weights = g.weight(spec.weight), g.weight(spec.bias)
-    return g.op("LayerNormalization", x, *weights, epsilon=spec.epsilon)
-
-
 def activation(g: Graph, x: str, name: str) -> str:
-    """In plain ONNX."""
+    """An activation in standard ONNX operators, which every backend has."""
     if name == "silu":
         return g.op("Mul", x, g.op("Sigmoid", x))
     if name == "gelu_tanh":
@@ -62,31 +35,14 @@ def activation(g: Graph, x: str, name: str) -> str:
     return g.op({"gelu": "Gelu", "relu": "Relu", "tanh": "Tanh"}[name], x)
 
 
-def product(
-    g: Graph, x: str, spec: Linear, lowest: float | None = None, biased: bool = False
-) -> str:
-    """`x` times the weight, with the bias only if `biased`."""
-    if spec.factor is not None:
-        x = g.op("Mul", x, g.weight(spec.factor))
-    if spec.scale is None:
-        y = g.op("MatMul", x, g.weight(spec.weight))
-    elif spec.step is None:
-        y = int8_product(g, x, spec.weight, spec.scale, lowest, wide=lowest is not None)
-    else:  # with one step for all tokens, the kernel can scale and add the bias as it goes
-        step, zero = g.constant(spec.step, "float32"), g.constant(ZERO, "uint8")
-        inputs = g.op("QuantizeLinear", x, step, zero), g.weight(spec.weight), step
-        bias = ("", g.weight(spec.bias)) if biased else ()
-        return g.op(
-            "MatMulIntegerToFloat", *inputs, g.weight(spec.scale), zero, *bias, domain=CONTRIB
-        )
-    return g.op("Add", y, g.weight(spec.bias)) if biased else y
-
-
 def int8_product(
     g: Graph, x: str, weight: Weight, scale: Weight, lowest: float | None, wide: bool = False
 ) -> str:
-    """Each token is scaled by its own peak. One scale for the whole tensor, as in stock dynamic
-    quantization, would make a row's answer depend on its neighbours in the batch."""
+    """`x` times an int8 weight, with each token quantized by its own peak.
+
+    One scale for the whole tensor, as in stock dynamic quantization, would make a row's answer
+    depend on its neighbours in the batch.
+    """
     last_axis = g.constant([-1])
     if lowest is None:
         zero, peak = ZERO, g.op("ReduceMax", g.op("Abs", x), last_axis)
@@ -96,7 +52,7 @@ def int8_product(
         peak = g.op("Max", g.op("ReduceMax", x, last_axis), least_peak)
     step, zero_point = g.constant(1 / (255 - zero), "float32"), g.constant(zero, "uint8")
     steps = g.op("Mul", peak, step)  # [tokens, 1]
-    if wide:  # more nodes, and one pass less over `x`
+    if wide:  # this takes more nodes, but saves a pass over `x`
         each = g.op("Squeeze", steps, last_axis)
         zeros = g.op("Expand", zero_point, g.op("Shape", each))
         quantized = g.op("QuantizeLinear", x, each, zeros, axis=0)

@@ -44,12 +44,13 @@ def norm(g: Graph, x: str, spec: Norm | None) -> str:
     return g.op("LayerNormalization", x, *weights, epsilon=spec.epsilon)
 
 
-def embed(g: Graph, stack: Stack, positions: Callable[[Graph], str]) -> str:
+def embed(g: Graph, stack: Stack, positions: Callable[[int], str]) -> str:
+    """`positions` is given the size of their table."""
     x = g.op("Gather", g.weight(stack.words), g.input("input_ids", "int64", ["tokens"]))
     if stack.word_scale != 1:
         x = g.op("Mul", x, g.constant(stack.word_scale, "float32"))
-    if stack.positions is not None:
-        x = g.op("Add", x, g.op("Gather", g.weight(stack.positions), positions(g)))
+    if (table := stack.positions) is not None:
+        x = g.op("Add", x, g.op("Gather", g.weight(table), positions(table.shape[0])))
     return norm(g, x, stack.first_norm)
 
 
@@ -65,6 +66,7 @@ def before(g: Graph, x: str, stack: Stack, spec: Norm) -> str:
         total.input.append(g.weight(spec.weight))
         total.output[:] = [f"{x}_normed", "", "", x]
         total.attribute.append(helper.make_attribute("epsilon", spec.epsilon))
+        g.types[f"{x}_normed"] = g.types[x]
         return f"{x}_normed"
     return norm(g, x, spec)
 

@@ -4,8 +4,6 @@ Matrix products see only the packed tokens of the rows that take part. Attention
 of the batch, so that the cache stays where it is, and passes over those whose `counts` are 0.
 """
 
-import onnx
-
 from offramp.graphs.builder import Graph, Shape
 from offramp.graphs.generation import blocks
 from offramp.graphs.generation.spec import CrossAttention, SelfAttention, Stack
@@ -79,7 +77,7 @@ def _cross_attention(g: Graph, x: str, stack: Stack, spec: CrossAttention, numbe
 def _bias(g: Graph, stack: Stack) -> str:
     """[1, heads, chunk, total]. In an encoder-decoder all rows are at one position, and only the
     current token's attention is read, so its bias serves the whole chunk."""
-    total = g.op("Cast", _total(g), to=onnx.TensorProto.INT64)
+    total = g.cast(_total(g), "int64")
     offsets = g.op("Range", g.op("Sub", g.constant(2), total), g.constant(2), g.constant(1))
     bias = g.op("Unsqueeze", blocks.distance_bias(g, stack, offsets), g.constant([0, 2]))
     chunk = g.op("Concat", g.op("Shape", _layout(g), start=1), g.constant([1]), axis=0)

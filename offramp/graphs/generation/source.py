@@ -1,17 +1,14 @@
 """What an encoder-decoder computes once for each input: the encoder, and its keys and values."""
 
-import onnx
-
-from offramp.graphs import packing
-from offramp.graphs.builder import Graph
 from offramp.graphs.generation import blocks
 from offramp.graphs.generation.spec import SelfAttention, Stack
+from offramp.graphs.layouts.packed import PackedGraph
 
 
 def encoder_graph(stack: Stack) -> bytes:
     """`input_ids` and `lengths` to `memory`."""
-    g = Graph("encoder")
-    x = blocks.embed(g, stack, packing.positions)
+    g = PackedGraph("encoder")
+    x = blocks.embed(g, stack, g.positions)
     for block in stack.blocks:
         x = _attention(g, x, stack, block.attention)
         x = blocks.feed_forward(g, x, stack, block.feed_forward)
@@ -21,7 +18,7 @@ def encoder_graph(stack: Stack) -> bytes:
 
 def cross_graph(decoder: Stack) -> bytes:
     """`memory` and `lengths` to `source_key_N` and `source_value_N`, for each decoder layer N."""
-    g = Graph("cross_attention")
+    g = PackedGraph("cross_attention")
     memory = g.input("memory", "float32", ["tokens", decoder.width])
     by_head = g.constant([0, 0, decoder.kv_heads, decoder.head_size])
     for number, block in enumerate(decoder.blocks, 1):
@@ -29,7 +26,7 @@ def cross_graph(decoder: Stack) -> bytes:
         both = blocks.dense(g, memory, block.cross.key_value)
         halves = g.ops("Split", both, outputs=2, axis=1, num_outputs=2)
         for name, half in zip(("key", "value"), halves, strict=True):
-            padded = g.op("Reshape", packing.pad(g, half), by_head)
+            padded = g.op("Reshape", g.pad(half), by_head)
             g.output(
                 f"source_{name}_{number}",
                 g.op("Transpose", padded, perm=[0, 2, 1, 3]),
@@ -38,19 +35,19 @@ def cross_graph(decoder: Stack) -> bytes:
     return g.serialize()
 
 
-def _attention(g: Graph, x: str, stack: Stack, spec: SelfAttention) -> str:
+def _attention(g: PackedGraph, x: str, stack: Stack, spec: SelfAttention) -> str:
     projected = blocks.dense(g, blocks.before(g, x, stack, spec.norm), spec.query_key_value)
-    lengths = g.op("Cast", packing.lengths(g), to=onnx.TensorProto.INT32)
+    lengths = g.cast(g.lengths(), "int32")
     bias = []
     if stack.distances is not None:
-        columns = packing.columns(g)
-        offsets = g.op("Sub", columns, g.op("Unsqueeze", columns, g.constant([1])))
+        columns = g.columns()
+        offsets = g.op("Sub", columns, g.column(columns))
         by_head = blocks.distance_bias(g, stack, offsets)
         bias = ["", "", "", g.op("Unsqueeze", by_head, g.constant([0]))]
     context, *_ = blocks.attention(
         g,
         stack,
-        packing.pad(g, projected),
+        g.pad(projected),
         *[""] * 4,  # keys and values are packed with the queries, and there is no cache
         g.op("Sub", lengths, g.constant(1, "int32")),
         g.op("ReduceMax", lengths, keepdims=0),
@@ -59,5 +56,5 @@ def _attention(g: Graph, x: str, stack: Stack, spec: SelfAttention) -> str:
         causal=0,
         outputs=3,
     )
-    context = packing.unpad(g, context, spec.output.inputs)
+    context = g.unpad(context, spec.output.inputs)
     return blocks.after(g, x, blocks.dense(g, context, spec.output), stack, spec.norm)

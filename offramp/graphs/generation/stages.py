@@ -67,7 +67,7 @@ def _layers(g: Graph, spec: GeneratorSpec, done: int, depth: int) -> tuple[str, 
         x = g.input("hidden", "float32", ["tokens", stack.width])
         skipped = g.input("skipped", "float32", ["skipped_tokens", stack.width])
     else:
-        x = blocks.embed(g, stack, lambda g: g.input("positions", "int64", ["tokens"]))
+        x = blocks.embed(g, stack, lambda _: g.input("positions", "int64", ["tokens"]))
     for number in range(done + 1, depth + 1):
         previous, x = x, layer(g, x, skipped, stack, number)
     return previous, x

@@ -1,0 +1,1 @@
+"""How a batch's tokens lie in a tensor: packed on the CPU, and padded on a GPU."""

@@ -1,0 +1,108 @@
+"""The operations that the encoder and its heads are written against."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from offramp.graphs.builder import Graph, Shape
+from offramp.graphs.generation import spec as generation
+from offramp.graphs.spec import Attention, Linear, Norm, Weight
+
+
+class Layout(Graph, ABC):
+    """A graph whose per-token values are packed, [tokens, ...], or padded, [rows, length, ...]."""
+
+    dtype: str  # of hidden states and matrix products
+    index_dtype: str  # of token ids and lengths
+
+    def add_input(self, name: str, dtype: str | None = None, *sizes: int) -> str:
+        return self.input(name, dtype or self.index_dtype, self.shape_of(name, sizes))
+
+    def add_output(self, name: str, value: str, *sizes: int) -> None:
+        self.output(name, value, self.shape_of(name, sizes), self.types[value])
+
+    def hidden_input(self, width: int) -> str:
+        return self.add_input("hidden", self.dtype, width)
+
+    def lengths(self) -> str:
+        return self.add_input("lengths")
+
+    def upcast(self, x: str) -> str:
+        return self.cast(x, "float32")
+
+    def downcast(self, x: str) -> str:
+        return self.cast(x, self.dtype)
+
+    def column(self, x: str) -> str:
+        """From [n, ...] to [n, 1, ...]."""
+        return self.op("Unsqueeze", x, self.constant([1]))
+
+    def norm(self, x: str, spec: Norm | generation.Norm | None) -> str:
+        if spec is None:
+            return x
+        weights = [self.like(x, w) for w in (spec.weight, spec.bias) if w is not None]
+        kind = "RMSNormalization" if spec.bias is None else "LayerNormalization"
+        return self.op(kind, x, *weights, epsilon=spec.epsilon)
+
+    def pad(self, x: str) -> str:
+        """From this layout to [rows, length, ...]."""
+        return x
+
+    def unpad(self, x: str, *trailing: int) -> str:
+        """From [rows, length, *trailing] back to this layout."""
+        return x
+
+    def first_token_attention(self, query: str, key: str, value: str, spec: Attention) -> str:
+        """`attention` where the query and the result are truncated."""
+        return self.attention(query, key, value, spec, None)
+
+    @abstractmethod
+    def shape_of(self, name: str, sizes: Sequence[int]) -> Shape:
+        """The shape of an input or output. `sizes` are the dimensions that the model fixes."""
+
+    @abstractmethod
+    def columns(self) -> str:
+        """[length]: 0, 1, ... up to the padded length."""
+
+    @abstractmethod
+    def mask(self) -> str:
+        """[rows, length]: true at tokens, and false at padding."""
+
+    @abstractmethod
+    def positions(self, limit: int) -> str:
+        """Each token's index in its row, to look up in a table of `limit` positions."""
+
+    @abstractmethod
+    def token_ones(self) -> str:
+        """The integer 1 at tokens, and 0 at padding."""
+
+    @abstractmethod
+    def truncate(self, x: str) -> str:
+        """Keep only each row's first token, for a last layer that computes no others."""
+
+    @abstractmethod
+    def first_token(self, x: str, truncated: bool = False) -> str:
+        """[rows, width] in fp32. `truncated` says that `x` already holds no other tokens."""
+
+    @abstractmethod
+    def first_two_tokens(self, x: str, norm: Norm | None) -> str:
+        """[rows, 2 * width] in fp32: both tokens, normalized and concatenated."""
+
+    @abstractmethod
+    def attention_pool(self, x: str, weight: Weight) -> str:
+        """[rows, width] in fp32. Each column of `weight` scores the tokens for one slice of `x`."""
+
+    @abstractmethod
+    def attention(self, query: str, key: str, value: str, spec: Attention, bias: str | None) -> str:
+        """Multi-head attention on [rows, length, width], with the padding masked."""
+
+    @abstractmethod
+    def embed_patches(self, pixels: str, spec: Linear) -> str:
+        """The bias of `spec` is zero, since the position embeddings include it."""
+
+    @abstractmethod
+    def linear(self, x: str, spec: Linear, bias: bool = True, lowest: float | None = None) -> str:
+        """`lowest` is a lower bound of `x` near zero, which lets int8 round it more finely."""
+
+    @abstractmethod
+    def linear_activation(self, x: str, spec: Linear, name: str, upcast: bool = False) -> str:
+        """A linear map and then an activation, which `upcast` computes in fp32."""

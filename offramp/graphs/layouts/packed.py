@@ -1,0 +1,117 @@
+"""The CPU's layout: all rows' tokens end to end, as [tokens, ...], with each row's `lengths`.
+
+Values are padded only to mix tokens, as attention does, so padding costs no linear map. They are
+all in fp32, and the operators are the ones that ONNX Runtime runs fastest on a CPU.
+"""
+
+from collections.abc import Sequence
+
+from offramp.graphs.builder import CONTRIB, Shape
+from offramp.graphs.layouts.base import Layout
+from offramp.graphs.ops import ACTIVATIONS, ZERO, int8_product
+from offramp.graphs.spec import Attention, Linear, Norm, Weight
+
+
+class PackedGraph(Layout):
+    dtype, index_dtype = "float32", "int64"
+
+    def shape_of(self, name: str, sizes: Sequence[int]) -> Shape:
+        return ["rows" if name in ("lengths", "logits", "confidence") else "tokens", *sizes]
+
+    def columns(self) -> str:
+        return self.op("Range", self.constant(0), self._longest(), self.constant(1))
+
+    def mask(self) -> str:
+        return self.op("Less", self.columns(), self.column(self.lengths()))
+
+    def positions(self, limit: int) -> str:
+        return self.op("Mod", self._slots(), self._longest())
+
+    def token_ones(self) -> str:
+        return self.constant(1)
+
+    def pad(self, x: str) -> str:
+        """A row is padded with its own first token, so no value ever crosses between rows."""
+        within = self.op("Where", self.mask(), self.columns(), self.constant(0))
+        return self.op("Gather", x, self.op("Add", self.column(self._starts()), within))
+
+    def unpad(self, x: str, *trailing: int) -> str:
+        flat = self.op("Reshape", x, self.constant([-1, *trailing]))
+        return self.op("Gather", flat, self._slots())
+
+    def truncate(self, x: str) -> str:
+        return self.op("Gather", x, self._starts())
+
+    def first_token(self, x: str, truncated: bool = False) -> str:
+        return x if truncated else self.truncate(x)
+
+    def first_two_tokens(self, x: str, norm: Norm | None) -> str:
+        x = self.norm(x, norm)
+        second = self.op("Gather", x, self.op("Add", self._starts(), self.constant(1)))
+        return self.op("Concat", self.first_token(x), second, axis=1)
+
+    def attention_pool(self, x: str, weight: Weight) -> str:
+        # This is attention with a head for each pool, queries of 1, and the scores as keys.
+        x, pools = self.pad(x), weight.shape[1]
+        scores = self.op("MatMul", x, self.weight(weight))
+        rows = self.op("Shape", self.lengths())
+        shape = self.op("Concat", rows, self.constant([1, pools]), axis=0)
+        ones = self.op("Expand", self.constant(1.0, "float32"), shape)
+        return self.op("Flatten", self._attend(ones, scores, x, pools, None, scale=1.0))
+
+    def attention(self, query: str, key: str, value: str, spec: Attention, bias: str | None) -> str:
+        scale = spec.scale if spec.positions else None
+        return self._attend(query, key, value, spec.num_heads, bias, scale)
+
+    def first_token_attention(self, query: str, key: str, value: str, spec: Attention) -> str:
+        # The query is repeated, since the kernel for a single one rounds differently by padding.
+        query = self.column(query)
+        context = self.attention(self.op("Concat", query, query, axis=1), key, value, spec, None)
+        return self.op("Gather", context, self.constant(0), axis=1)
+
+    def embed_patches(self, pixels: str, spec: Linear) -> str:
+        return self.linear(pixels, spec, bias=False)
+
+    def linear(self, x: str, spec: Linear, bias: bool = True, lowest: float | None = None) -> str:
+        if spec.factor is not None:
+            x = self.op("Mul", x, self.weight(spec.factor))
+        if spec.scale is None:
+            y = self.op("MatMul", x, self.weight(spec.weight))
+        elif spec.step is None:
+            y = int8_product(self, x, spec.weight, spec.scale, lowest, wide=lowest is not None)
+        else:  # with one step for all tokens, the kernel can scale and add the bias as it goes
+            step, zero = self.constant(spec.step, "float32"), self.constant(ZERO, "uint8")
+            inputs = self.op("QuantizeLinear", x, step, zero), self.weight(spec.weight), step
+            added = ("", self.weight(spec.bias)) if bias else ()
+            scale = self.weight(spec.scale)
+            return self.op("MatMulIntegerToFloat", *inputs, scale, zero, *added, domain=CONTRIB)
+        return self.op("Add", y, self.weight(spec.bias)) if bias else y
+
+    def linear_activation(self, x: str, spec: Linear, name: str, upcast: bool = False) -> str:
+        kernel = ACTIVATIONS[name]
+        if name == "gelu" and spec.step is not None:  # the product adds the bias; Gelu is faster
+            return self.op("Gelu", self.linear(x, spec))
+        if kernel.fuses_bias:
+            product = self.linear(x, spec, bias=False)
+            return self.op(kernel.op, product, self.weight(spec.bias), domain=CONTRIB)
+        return self.op(kernel.op, self.linear(x, spec))
+
+    def _attend(
+        self, query: str, key: str, value: str, heads: int, bias: str | None, scale: float | None
+    ) -> str:
+        """A row's result is the same, bit for bit, at any padding."""
+        no_cache = ("", "")
+        inputs = query, key, value, bias or "", *no_cache, self.lengths()
+        return self.op("Attention", *inputs, q_num_heads=heads, kv_num_heads=heads, scale=scale)
+
+    def _longest(self) -> str:
+        return self.op("ReduceMax", self.lengths(), keepdims=0)
+
+    def _starts(self) -> str:
+        """[rows]: the index of each row's first token."""
+        return self.op("CumSum", self.lengths(), self.constant(0), exclusive=1)
+
+    def _slots(self) -> str:
+        """[tokens]: each token's index in the flattened [rows, length]."""
+        flat = self.constant([-1])
+        return self.op("Reshape", self.op("NonZero", self.op("Reshape", self.mask(), flat)), flat)
