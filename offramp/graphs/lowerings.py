@@ -7,10 +7,10 @@ from typing import NamedTuple
 from offramp.graphs import stages
 from offramp.graphs.generation import source
 from offramp.graphs.generation import stages as decoder_stages
+from offramp.graphs.generation.padded import generator
+from offramp.graphs.generation.padded import source as padded_source
 from offramp.graphs.layouts.packed import PackedGraph
 from offramp.graphs.layouts.padded import Dialect, PaddedGraph
-from offramp.graphs.padded import generator
-from offramp.graphs.padded import source as padded_source
 from offramp.runtime.generation.schema import GeneratorInfo
 from offramp.runtime.gpu.shapes import Shapes
 from offramp.runtime.schema import PACKED

@@ -1,8 +1,8 @@
 """What an encoder-decoder computes once for an input, as in `offramp.graphs.generation.source`."""
 
+from offramp.graphs.generation.padded import blocks
 from offramp.graphs.generation.spec import Stack
 from offramp.graphs.layouts.padded import Dialect, PaddedGraph
-from offramp.graphs.padded import blocks
 
 
 def encoder_graph(dialect: Dialect, stack: Stack) -> bytes:

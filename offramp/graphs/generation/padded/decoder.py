@@ -1,8 +1,8 @@
 """A decoder layer on `states` [chunk, rows, width]. runtime/gpu/decoder.py makes its inputs."""
 
+from offramp.graphs.generation.padded import blocks
 from offramp.graphs.generation.spec import CrossAttention, SelfAttention, Stack
 from offramp.graphs.layouts.padded import PaddedGraph
-from offramp.graphs.padded import blocks
 
 
 def layer(g: PaddedGraph, x: str, stack: Stack, number: int, capacity: int) -> str:

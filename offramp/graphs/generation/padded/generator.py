@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
+from offramp.graphs.generation.padded import blocks, decoder
 from offramp.graphs.generation.spec import Exit, GeneratorSpec, Vocabulary
 from offramp.graphs.generation.vocabulary import output_gap, ruled
 from offramp.graphs.layouts.padded import Dialect, PaddedGraph
-from offramp.graphs.padded import blocks, decoder
 from offramp.runtime.generation.schema import Rules
 
 
