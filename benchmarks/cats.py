@@ -8,8 +8,9 @@ from recorded import inconsistent, recorded
 from works import Work
 
 from offramp.calibrate import conformal
+from offramp.calibrate.encoder.recording import Recording
+from offramp.calibrate.plan import Exits
 from offramp.calibrate.pvalues import exact, fixed_sequence, p_value
-from offramp.calibrate.search import Exits, Recording
 from offramp.data.labels import gold_scores
 from offramp.graphs.spec import ExitHeads
 from offramp.runtime.bundle import open_bundle

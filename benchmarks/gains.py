@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
-from offramp.calibrate.generation.job import measure_speed
+from offramp.calibrate.calibration import by_lever
 from offramp.calibrate.generation.timing import Stopwatch
-from offramp.calibrate.generation.workbench import Candidate, Workbench
+from offramp.calibrate.generation.workbench import Workbench, plan_of
 from offramp.calibrate.settings import Settings
 from offramp.data.rows import read_rows
 from offramp.runtime.bundle import open_bundle
@@ -21,15 +21,14 @@ from offramp.runtime.bundle import open_bundle
 @click.option("--rows", "count", default=32)
 @click.option("--threads", default=2)
 def main(bundle: Path, heldout: Path, count: int, threads: int) -> None:
-    served = Candidate.of(open_bundle(bundle).target("cpu")[0])
+    served = plan_of(open_bundle(bundle).target("cpu")[0])
     with tempfile.TemporaryDirectory() as folder:  # trial graphs are written into the bundle
         copy = open_bundle(shutil.copytree(bundle, Path(folder) / "bundle"))
         bench = Workbench(copy, Settings(threads=threads))
         rows = [bench.prompter.encode(row.input) for row in islice(read_rows(heldout, {}), count)]
         watch = Stopwatch(bench, rows, bench.decode(served, rows, "Decoding"), tokens=10**9)
-        speed, gains = measure_speed(bench, watch, served)
-    print(f"{served}: {speed.served_ms:.2f} ms a token, and {speed.reference_ms:.2f} in fp32")
-    print(", ".join(f"{name} {gain:.2f}x" for name, gain in gains))
+        for plan, ms in watch.times(by_lever(served), "Timing").items():
+            print(f"{plan}: {ms:.2f} ms a token")
 
 
 if __name__ == "__main__":

@@ -15,11 +15,11 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from offramp import store
+from offramp.calibrate.encoder.workbench import Workbench
 from offramp.calibrate.parts import with_references
-from offramp.calibrate.search import Candidate
+from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.calibrate.timing import interleaved
-from offramp.calibrate.workbench import Workbench
 from offramp.data.ledger import Ledger
 from offramp.export.backbone import write_backbone
 from offramp.export.confidence import Meta, meta_features
@@ -63,7 +63,7 @@ def main(
         with tempfile.TemporaryDirectory() as root:
             bench = Workbench(random_bundle(Path(root), layers, width, length), settings)
             chains = [
-                bench.load(bench.policy(Candidate(precision, exits)))
+                bench.load(bench.policy(Plan(precision).with_exits(exits)))
                 for exits in ({}, never, never | {layers // 2: ALWAYS})
             ]
             for size in batch_sizes:

@@ -6,7 +6,6 @@ Every exit is live, as in the paper. See docs/benchmarks.md.
 import shutil
 import tempfile
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -17,7 +16,8 @@ from offramp.calibrate.generation import replay
 from offramp.calibrate.generation.evaluate import quality
 from offramp.calibrate.generation.losses import Judge
 from offramp.calibrate.generation.timing import Stopwatch
-from offramp.calibrate.generation.workbench import REFERENCE, Candidate, Workbench
+from offramp.calibrate.generation.workbench import Workbench
+from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.pvalues import p_value, passes
 from offramp.calibrate.settings import Settings
 from offramp.data.labels import references_of
@@ -47,27 +47,30 @@ def compare(bench: Workbench, heldout: Path, count: int) -> None:
     rows = list(islice(read_rows(heldout, {}), 2 * count))
     tokens = [bench.prompter.encode(row.input) for row in rows]
     calibration, test = tokens[:count], tokens[count:]
-    originals = [bench.decode(REFERENCE, part, "The original") for part in (calibration, test)]
+    originals = [bench.decode(ORIGINAL, part, "The original") for part in (calibration, test)]
     judges = [Judge(DISTANCES["rouge-l"], bench.texts(decoded)) for decoded in originals]
 
-    def last_to_pass(path: Iterable[Candidate]) -> Candidate | None:
+    def last_to_pass(path: Iterable[Plan]) -> Plan | None:
         passed = None
-        for candidate in path:
-            losses = judges[0].losses(bench.texts(bench.decode(candidate, calibration, "Testing")))
+        for plan in path:
+            losses = judges[0].losses(bench.texts(bench.decode(plan, calibration, "Testing")))
             if not passes(
                 p_value("betting", losses, settings.epsilon, settings.delta), settings.delta
             ):
                 break
-            passed = candidate
+            passed = plan
         return passed
 
-    base = Candidate("int8", "int8" if bench.specs["fp32"].encoder else "fp32", screen=True)
+    base = Plan(
+        "int8", encoder_precision="int8" if bench.specs["fp32"].encoder else "fp32", screen=True
+    )
     chosen = {"no exits": base}
     for measure in MEASURES:
-        path = (replace(base, exits=depths, measure=measure, threshold=x) for x in GRID)
+        path = (base.with_exits(dict.fromkeys(depths, x), measure) for x in GRID)
         chosen[measure] = last_to_pass(path)
-    static = replace(base, measure="classifier", threshold=ALWAYS)
-    chosen["static"] = last_to_pass(replace(static, exits=(d,)) for d in reversed(depths))
+    chosen["static"] = last_to_pass(
+        base.with_exits({d: ALWAYS}, "classifier") for d in reversed(depths)
+    )
 
     ms = Stopwatch(bench, test, originals[1], 1000).times(
         [c for c in chosen.values() if c], "Timing"
@@ -75,15 +78,15 @@ def compare(bench: Workbench, heldout: Path, count: int) -> None:
     references = [references_of(row) for row in rows[count:]]
     print(f"The original's BLEU: {quality(bench.texts(originals[1]), references)['bleu']:.1f}\n")
     print("| | threshold | layers | ms a token | distance | BLEU |\n|---|--:|--:|--:|--:|--:|")
-    for name, candidate in chosen.items():
-        if candidate is None:
+    for name, plan in chosen.items():
+        if plan is None:
             print(f"| {name} | none passes | | | | |")
             continue
-        decoded = bench.decode(candidate, test, "Judging")
+        decoded = bench.decode(plan, test, "Judging")
         texts, layers = bench.texts(decoded), np.concatenate([d.depths for d in decoded]).mean()
         print(
-            f"| {name} | {candidate.threshold if name in MEASURES else ''} | {layers:.2f} "
-            f"| {ms[candidate]:.2f} | {judges[1].losses(texts).mean():.3f} "
+            f"| {name} | {plan.exits[0][1] if name in MEASURES else ''} | {layers:.2f} "
+            f"| {ms[plan]:.2f} | {judges[1].losses(texts).mean():.3f} "
             f"| {quality(texts, references)['bleu']:.1f} |"
         )
     wrong = replay.record(bench, base, depths, test).wrong

@@ -16,8 +16,8 @@ import numpy as np
 
 from offramp import OfframpError
 from offramp.calibrate.job import make_splits
-from offramp.calibrate.methods import make_sample
 from offramp.calibrate.pvalues import fixed_sequence
+from offramp.calibrate.sample import make_sample
 from offramp.calibrate.settings import Settings
 from offramp.data.ledger import Ledger
 from offramp.data.rows import read_rows
@@ -81,7 +81,7 @@ class Job:
         sample = make_sample(sizes, np.ones(len(texts), bool), splits.grouped, settings)
         for world in range(len(WORLDS)):
             found = np.array([self.difficulty(text, world) for text in texts])
-            p_values = (sample.p_value(1.0 * (found < level), settings) for level in LEVELS)
+            p_values = (sample.p_value(1.0 * (found < x), settings, settings.delta) for x in LEVELS)
             passed = fixed_sequence(p_values, settings.delta)
             yield bool(passed) and self.loss(LEVELS[passed - 1], world, splits) > TOLERANCE
 

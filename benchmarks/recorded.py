@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 from works import Work
 
+from offramp.calibrate.encoder.workbench import BATCH_SIZE, Workbench
 from offramp.calibrate.losses import differs
+from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
-from offramp.calibrate.workbench import BATCH_SIZE, Workbench
 from offramp.progress import bar
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.engine import Array
@@ -31,7 +32,7 @@ def recorded(work: Work, precision: str, count: int | None = None) -> tuple[Arra
         encode = task_of(bundle).tokenizer.encode
         with _bench(work) as bench, bar(f"Recording in {precision}", len(rows)) as progress:
             tokens = [encode(row.input) for row in rows]
-            heads = bench.every_head(precision).trace(tokens, BATCH_SIZE, progress.update)
+            heads = bench.every_head(Plan(precision)).trace(tokens, BATCH_SIZE, progress.update)
         confidence = np.stack([head["confidence"] for head in heads[:-1]], 1)
         np.savez(path, np.stack([head["logits"] for head in heads]), confidence)
     logits, confidence = np.load(path).values()

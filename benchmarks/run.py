@@ -10,6 +10,7 @@ import costs
 import generators
 import more_tasks
 import production
+import resampling
 from harness import HERE
 from works import Work
 
@@ -23,6 +24,7 @@ SECTIONS = (
     "overheads",
     "scale",
     "cats",
+    "paths",
     *production.SECTIONS,
     "generation",
 )
@@ -54,6 +56,8 @@ def main(
             costs.scale(*works("ag_news"))
         elif section == "cats":
             cats.compare(works(*RACED, "imdb", "mnli"))
+        elif section == "paths":
+            resampling.compare(*works("sst2"))
         elif section in production.SECTIONS:
             production.SECTIONS[section](*works("sst2"), data)
         else:

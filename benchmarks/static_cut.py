@@ -9,7 +9,7 @@ from works import Work
 from offramp.calibrate.pvalues import exact, fixed_sequence, p_value
 from offramp.graphs.encoder import embed, layer
 from offramp.graphs.heads import predict
-from offramp.graphs.layouts.packed import PackedGraph as Graph
+from offramp.graphs.layouts.packed import PackedGraph
 from offramp.graphs.spec import EncoderSpec, ExitHeads
 from offramp.graphs.stages import last_stage
 from offramp.runtime.bundle import open_bundle
@@ -35,7 +35,7 @@ def static_cut(work: Work, tolerance: float) -> tuple[object, ...]:
     if depth == info.num_layers:
         graph = last_stage(spec, 0)
     else:
-        g = Graph("static_cut")
+        g = PackedGraph("static_cut")
         x = embed(g, spec.embedding)
         for one in spec.layers[:depth]:
             x = layer(g, x, one)

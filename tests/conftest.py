@@ -15,10 +15,11 @@ from filelock import FileLock
 from hypothesis import settings
 
 import offramp
-from offramp.calibrate import timing
+from offramp.calibrate.encoder import costs as encoder_costs
+from offramp.calibrate.encoder.recording import Costs
+from offramp.calibrate.encoder.trials import EncoderTrials
 from offramp.calibrate.generation.timing import Costs as TokenCosts
 from offramp.calibrate.generation.timing import Stopwatch
-from offramp.calibrate.search import Costs
 from offramp.export.job import export
 from offramp.runtime.batches import PackedBatch
 from offramp.runtime.generation.loop import Decoder
@@ -57,9 +58,16 @@ def fixed_costs():
             p: Costs(layers * (3 if p == "fp32" else 1), 0.05) for p in ("fp32", "int8", "fp16")
         }
 
+    def clock(trials, plans, step):
+        return {
+            x: trials.costs[x.without_exits].mean_ms(trials.recording(x), x.thresholds)
+            for x in plans
+        }
+
     with pytest.MonkeyPatch.context() as patch:
-        measured = timing.measure_costs
-        patch.setattr(timing, "measure_costs", costs)
+        measured = encoder_costs.measure_costs
+        patch.setattr(encoder_costs, "measure_costs", costs)
+        patch.setattr(EncoderTrials, "clock", clock)
         yield measured
 
 

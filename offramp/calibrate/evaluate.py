@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from offramp.calibrate.check import Check, Judged, monitored
-from offramp.calibrate.classes import class_losses
+from offramp.calibrate.encoder.classes import class_losses
+from offramp.calibrate.encoder.judge import Judge, depths_of, logits_of
 from offramp.calibrate.generation.evaluate import TextEvaluation, evaluate_texts
-from offramp.calibrate.judge import Judge, depths_of, logits_of
 from offramp.calibrate.losses import differs
-from offramp.calibrate.methods import Sample
 from offramp.calibrate.pvalues import binomial_interval, mean_interval
+from offramp.calibrate.sample import Sample
 from offramp.data.formats import rereadable
 from offramp.data.labels import by_name, gold_scores, names_of
 from offramp.data.ledger import Ledger
@@ -134,7 +134,8 @@ def _evaluate_encoder(
         if info.task in ONE_LABEL:
             names = names_of(info.labels)
             parts = Sample(counted, counted, False).by_class(chosen, len(names))
-            classes, labels = class_losses(parts, names, losses), [names[i] for i in chosen]
+            classes = class_losses(dict(zip(names, parts, strict=True)), losses)
+            labels = [names[i] for i in chosen]
         if certificate.conditional:
             counted = counted[~np.isnan(gold[:, 0]) & ~differs(info.task, original, gold)]
     judged = [Judged(rows[i], run.losses[i], labels[i]) for i in counted.tolist()]

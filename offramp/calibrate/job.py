@@ -1,22 +1,19 @@
-"""A calibration from end to end: read the rows, split them, and certify by the bundle's kind."""
+"""A calibration from end to end: read the rows, split them, and certify the bundle."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from offramp import store
-from offramp.calibrate import workbench
-from offramp.calibrate.encoder import certify_encoder
-from offramp.calibrate.generation.job import certify_generator
-from offramp.calibrate.generation.workbench import Workbench
+from offramp.calibrate.calibration import calibrate_on
 from offramp.calibrate.parts import with_references
 from offramp.calibrate.settings import Settings
 from offramp.data.labels import references_of
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Row, Source, read_rows
 from offramp.data.splits import MOST, MOST_DECODED, Splits, split
-from offramp.runtime.backends import BACKENDS, CPU
-from offramp.runtime.bundle import AnyBundle, GeneratorBundle, open_bundle, read_manifest
+from offramp.runtime.backends import BACKENDS
+from offramp.runtime.bundle import AnyBundle, open_bundle, read_manifest
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.losses import certified_name
@@ -39,7 +36,7 @@ def calibrate(
         BACKENDS[settings.backend].environment()  # refuses a missing GPU before the long work
         ledger = bundle.read(bundle.manifest.ledger, Ledger)
         files = read_files(data, calibration_data, columns, bundle.info.kind)
-        return certify(bundle, make_splits(*files, settings, ledger), settings)
+        return certify_bundle(bundle, make_splits(*files, settings, ledger), settings)
 
 
 def read_files(
@@ -89,14 +86,12 @@ def make_splits(
     return splits
 
 
-def certify(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certificate:
+def certify_bundle(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certificate:
     try:
         bundle = with_references(bundle)
-        if BACKENDS[settings.backend] is not CPU:
+        if not BACKENDS[settings.backend].checked_at_export:
             full_model(bundle, settings.backend, thread_count(settings.threads))  # checks itself
-        if isinstance(bundle, GeneratorBundle):
-            return certify_generator(Workbench(bundle, settings), splits)
-        return certify_encoder(workbench.Workbench(bundle, settings), splits)
+        return calibrate_on(bundle, splits, settings)
     finally:
         store.sweep(bundle.root)
 

@@ -1,6 +1,5 @@
 """A certificate's words: the promise in one sentence, and the warnings beside it."""
 
-from offramp.calibrate.search import REFERENCE, Candidate
 from offramp.calibrate.settings import Settings
 from offramp.data.splits import Splits
 from offramp.runtime.certificate import RowCounts
@@ -43,15 +42,19 @@ def covered_inputs(settings: Settings, splits: Splits) -> str:
     return inputs
 
 
-def no_promise(reason: str) -> str:
+def no_promise(settings: Settings, tried: bool, passed: bool) -> str:
+    """Whether any plan was `tried` in the test, and whether any `passed`, give the reason."""
+    if passed:
+        reason = "what passed its test measured no faster than the full model here"
+    elif tried:
+        reason = "the safest faster configuration failed its test"
+    elif settings.method != "ltt":
+        reason = "no exit that saves time could be opened"
+    elif settings.generation:
+        reason = "nothing faster than the full model stayed within the tolerance on the tune rows"
+    else:
+        reason = "no exit or precision was faster than the full model here"
     return f"Nothing was certified: {reason}. This bundle serves the full fp32 model."
-
-
-def notes(counts: RowCounts, served: Candidate, splits: Splits, max_length: int) -> tuple[str, ...]:
-    found = row_notes(counts, splits, max_length)
-    if served != REFERENCE and not served.exits:
-        return "no exit both saved time and passed the test, so every row runs all layers", *found
-    return found
 
 
 def query_notes(splits: Splits, top_k: int | None) -> tuple[str, ...]:

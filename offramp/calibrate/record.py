@@ -1,9 +1,14 @@
 """The fields that every certificate fills in the same way."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
+from offramp.calibrate import search
+from offramp.calibrate.certify import Tested
+from offramp.calibrate.power import Power
+from offramp.calibrate.sample import Sample
 from offramp.calibrate.settings import Settings
 from offramp.data.ledger import Ledger
 from offramp.data.profiled import count_profiled
@@ -11,7 +16,7 @@ from offramp.data.splits import Splits
 from offramp.data.units import SEED
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.canaries import environment
-from offramp.runtime.certificate import RowCounts
+from offramp.runtime.certificate import MORE_ROWS, RowCounts, TestedPath
 from offramp.runtime.tasks import Item
 from offramp.runtime.tokenizer import Tokens
 
@@ -31,6 +36,31 @@ def row_counts(
         redealt=splits.set_aside > 0,
         profiled=count_profiled(ledger, splits.calibration_rows),
         truncated_share=sum(row.truncated for row in tokens) / len(tokens),
+    )
+
+
+def evidence(tested: Sequence[Tested], sample: Sample, power: Power) -> dict[str, Any]:
+    """What was tested, and what more rows might buy."""
+    if not tested:
+        return {}
+    reached = min([1.0, *(x.time for each in tested for x in each.path.steps[: each.passed])])
+    larger = replace(power, draws=MORE_ROWS * power.draws)
+    _, expected = search.divided([each.path.steps for each in tested], larger)
+    paths = tuple(_path(each, sample) for each in tested)
+    return {"paths": paths, "more_rows_gain": max(1.0, reached / expected)}
+
+
+def _path(tested: Tested, sample: Sample) -> TestedPath:
+    path, last = tested.path, tested.verdicts[-1] if tested.verdicts else None
+    return TestedPath(
+        first=str(path.steps[0].plan),
+        level=float(path.level),
+        draws=len(sample),
+        plans=len(path.steps),
+        passed=tested.passed,
+        last=str(last.step.plan) if last else None,
+        loss=float(sample.losses(last.losses).mean()) if last else None,
+        p_value=last.p_value if last else None,
     )
 
 

@@ -1,142 +1,69 @@
-"""Chooses configurations by time, from a recorded pass. Arrays in, candidates out.
+"""Fixes what will be tested, from the tune rows alone: the paths, and their shares of δ."""
 
-An exit changes nothing that was computed before it and no head reads another, so one pass with
-every head tells what any set of exits and thresholds would have done.
-"""
-
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections import defaultdict
+from collections.abc import Sequence
+from fractions import Fraction
 from itertools import product
 
 import numpy as np
 
+from offramp.calibrate.levers import levers_for
+from offramp.calibrate.paths import Path, frontier, shortened
+from offramp.calibrate.plan import ORIGINAL, Estimate
+from offramp.calibrate.power import Power
 from offramp.runtime.engine import Array
-from offramp.runtime.loop import leaves
 
-THRESHOLDS_TRIED = 150
-# A step on the path risks a chance failure, and a head spends error budget, so both must gain this.
-LEAST_GAIN = 0.01
-# Shares of the tolerance. Where each step needs engines of its own, only these are tried.
-SHORTLISTED = (0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9)
-
-Exits = Mapping[int, float]  # threshold by depth, shallowest first
+PARTS = 10  # δ is divided in tenths
+TRUST = 0.98  # that the tune rows tell the truth about a path: they may come from another file
 
 
-@dataclass
-class Recording:
-    confidence: Array  # [rows, layers - 1]
-    inconsistent: Array  # [rows, layers]: the loss of leaving there
-
-    def select(self, rows: Array) -> "Recording":
-        return Recording(self.confidence[rows], self.inconsistent[rows])
-
-    def depths(self, exits: Exits) -> Array:
-        rows, layers = self.inconsistent.shape
-        depths = np.full(rows, layers)
-        for depth in sorted(exits, reverse=True):
-            np.putmask(depths, leaves(self._by_depth[depth - 1], exits[depth]), depth)
-        return depths
-
-    def losses(self, exits: Exits) -> Array:
-        depths = self.depths(exits)
-        return np.asarray(self.inconsistent[np.arange(len(depths)), depths - 1])
-
-    @cached_property
-    def _by_depth(self) -> Array:
-        return np.ascontiguousarray(self.confidence.T, np.float64)
+def estimates(power: Power) -> list[Estimate]:
+    """Every plan that the levers propose. Each lever starts from what the last one left."""
+    found = [Estimate(ORIGINAL, 0.0, 1.0)]
+    for lever in levers_for(power.tune.settings):
+        found = lever.propose(found, power.tune, power)
+    return found
 
 
-@dataclass(frozen=True)
-class Costs:
-    """Measured milliseconds a row."""
+def paths(found: Sequence[Estimate], power: Power) -> list[Path]:
+    """A path for each backbone, so that a chance failure of one does not block another.
 
-    through_ms: Array  # [layers]: everything up to the end of that layer, with no exit live
-    exit_ms: float  # a live exit: its head, and the hand-over to the next engine
-
-    def mean_ms(self, recording: Recording, exits: Exits) -> float:
-        rows = np.bincount(recording.depths(exits), minlength=len(self.through_ms) + 1)[1:]
-        heads_run = np.searchsorted(sorted(exits), np.arange(len(rows)) + 1, side="right")
-        return float(rows @ (self.through_ms + self.exit_ms * heads_run) / rows.sum())
-
-
-@dataclass(frozen=True)
-class Candidate:
-    precision: str
-    exits: Exits
-
-
-REFERENCE = Candidate("fp32", {})
+    Along a path only the exits grow bolder, so a plan that fails rarely hides one that would pass.
+    """
+    tune, backbones = power.tune, defaultdict(list)
+    for each in found:
+        backbones[each.plan.number_format, each.plan.options].append(each)
+    # The original is no rival where the user asked for another precision.
+    to_beat = 1.0 if "fp32" in tune.settings.precisions else np.inf
+    steps = [frontier(own, tune.least_gain, to_beat) for own in backbones.values()]
+    if not tune.replays:
+        steps = [shortened(own, tune.settings.tolerance, power.aim()) for own in steps]
+    steps = [own for own in steps if own]
+    levels, _ = divided(steps, power)
+    chosen = [Path(own, level) for own, level in zip(steps, levels, strict=True) if level]
+    return sorted(chosen, key=lambda path: (-path.level, path.steps[-1].time))
 
 
-def _same(threshold: float, layers: int, depths: list[int]) -> Exits:
-    return dict.fromkeys(depths, threshold)
+def divided(steps: Sequence[Sequence[Estimate]], power: Power) -> tuple[list[Fraction], float]:
+    """The shares of δ that give these paths the least expected time, and that time."""
+    if not steps:
+        return [], 1.0
+    levels = [power.tune.settings.delta * Fraction(n, PARTS) for n in range(PARTS + 1)]
+    times = np.unique([each.time for own in steps for each in own])
+    times = np.r_[times, max(1.0, 2 * times[-1] - 1)]  # the last is for the fallback
+    slower = [[_slower(own, power, level, times[:-1]) for level in levels] for own in steps]
+
+    def expected(parts: tuple[int, ...]) -> float:
+        on_all = np.prod([own[n] for own, n in zip(slower, parts, strict=True)], axis=0)
+        return float(times[0] + np.diff(times) @ on_all)
+
+    divisions = (x for x in product(range(PARTS + 1), repeat=len(steps)) if sum(x) == PARTS)
+    best = min(divisions, key=lambda parts: (round(expected(parts), 6), -max(parts)))
+    return [levels[n] for n in best], expected(best)
 
 
-def _graded(first: float, layers: int, depths: list[int]) -> Exits:
-    """An exit's share of doubt is that of the layers which it saves."""
-    return {depth: 1 - (1 - first) * (layers - depth) / (layers - 1) for depth in depths}
-
-
-RULES = (_same, _graded)
-
-
-def path(tune: Mapping[str, Recording], costs: Mapping[str, Costs]) -> list[Candidate]:
-    """Candidates from safest to fastest, over the precisions in `tune`."""
-    scored = []
-    for (precision, recording), rule in product(tune.items(), RULES):
-        worst, layers = 0.0, recording.inconsistent.shape[1]
-        for threshold in _thresholds(recording):
-            exits = paying_exits(recording, costs[precision], partial(rule, threshold, layers))
-            # A lower threshold is not safer, whatever a finite sample says.
-            worst = max(worst, float(recording.losses(exits).mean()))
-            scored.append((worst, costs[precision].mean_ms(recording, exits), precision, exits))
-    best_ms = costs["fp32"].through_ms[-1] if "fp32" in tune else np.inf
-    chosen = []
-    # Among equal losses the slower goes first: it is the safer where the sample cannot tell.
-    for _, ms, precision, exits in sorted(scored, key=lambda row: (row[0], -row[1])):
-        if ms < best_ms * (1 - LEAST_GAIN):
-            chosen.append(Candidate(precision, exits))
-            best_ms = ms
-    return chosen
-
-
-def shortlist(
-    tune: Mapping[str, Recording], costs: Mapping[str, Costs], tolerance: float
-) -> list[Candidate]:
-    """A few steps of `path`, from the last that is clearly safe to the last that might pass."""
-    steps = path(tune, costs)
-    losses = np.maximum.accumulate([tune[c.precision].losses(c.exits).mean() for c in steps])
-    picks = np.searchsorted(losses, tolerance * np.array(SHORTLISTED), side="right") - 1
-    return [steps[index] for index in np.unique(picks.clip(0))] if steps else []
-
-
-def paying_exits(
-    recording: Recording, costs: Costs, thresholds: Callable[[list[int]], Exits]
-) -> Exits:
-    """Of the heads that do not guess, drop the least useful while one costs about what it saves."""
-    every = thresholds(list(range(1, recording.inconsistent.shape[1])))
-    live = [depth for depth, each in every.items() if not _guesses(recording, depth, each)]
-    while live:
-        fewer = [[depth for depth in live if depth != dropped] for dropped in live]
-        times = [costs.mean_ms(recording, thresholds(depths)) for depths in fewer]
-        if min(times) > costs.mean_ms(recording, thresholds(live)) * (1 + LEAST_GAIN):
-            break
-        live = fewer[int(np.argmin(times))]
-    return thresholds(live)
-
-
-def _guesses(recording: Recording, depth: int, threshold: float) -> bool:
-    """Whether it spoils most rows that it lets go. A tolerance has room for a few random answers,
-    but they are a poor buy: 1% of the time for 1% of the answers."""
-    exits = {depth: threshold}
-    spoiled = recording.losses(exits).mean() - recording.losses({}).mean()
-    return bool(spoiled > (recording.depths(exits) == depth).mean() / 2)
-
-
-def _thresholds(recording: Recording) -> list[float]:
-    """Descending from "never", and between the observed scores, clear of ties."""
-    scores = np.unique(recording.confidence[np.isfinite(recording.confidence)]).astype(np.float64)
-    between = (np.r_[0.0, scores][:-1] + scores) / 2
-    picks = np.linspace(len(between) - 1, 0, min(len(between), THRESHOLDS_TRIED)).astype(int)
-    return [np.inf, *between[picks].tolist()]
+def _slower(steps: Sequence[Estimate], power: Power, level: Fraction, times: Array) -> Array:
+    """For each of `times`, the chance that nothing so fast passes on this path."""
+    reached = TRUST * np.minimum.accumulate(power.chances([each.loss for each in steps], level))
+    first_as_fast = (np.array([each.time for each in steps]) > times[:, None]).sum(1)
+    return np.asarray(1 - np.r_[reached, 0][first_as_fast])

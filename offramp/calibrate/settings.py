@@ -19,6 +19,7 @@ from offramp.runtime.workers import require_count
 METHODS = ("ltt", "shared", "independent")
 CONSISTENCIES = ("textual", "risk")
 BOUNDS = ("betting", "hoeffding")
+OPTIONAL_LEVERS = ("exits", "screen")  # those of `levers.LEVERS` that `--without` may name
 GROUP_LOSSES = ("mean", "worst")
 CALM_TEMPERATURE = 4.0
 FOR_GENERATION = ("consistency", "bound", "decay", "no_screen")
@@ -46,6 +47,7 @@ class Settings:
     bound: str | None = None
     decay: str | None = None  # "none", or a temperature; by default the search chooses
     no_screen: bool = False
+    without: tuple[str, ...] = ()
     generation: bool = False  # set by `for_task`, as is the next
     graded: bool = False  # an encoder's loss may lie between 0 and 1
 
@@ -65,6 +67,10 @@ class Settings:
         for name, values in named.items():
             if getattr(self, name) is not None:
                 look_up(dict.fromkeys(values), getattr(self, name), name.replace("_", " "))
+        for lever in self.without:
+            look_up(dict.fromkeys(OPTIONAL_LEVERS), lever, "lever")
+        if self.method != "ltt" and "exits" in self.without:
+            raise OfframpError(f"--method {self.method} certifies only exits; use --method ltt")
         _decays(self.decay)
         require_count("batch_size", self.batch_size)
         if self.top_k is not None:
@@ -84,7 +90,10 @@ class Settings:
 
     @classmethod
     def of(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Self:
-        settings = cls(**{**defaults, **given})
+        named = given.get("without", ())
+        without = (named,) if isinstance(named, str) else tuple(named)
+        without += ("screen",) if given.get("no_screen") else ()
+        settings = cls(**{**defaults, **given, "without": without})
         if "confidence" in given and settings.method != "ltt":
             raise OfframpError(
                 f"--method {settings.method} bounds an average: it has no --confidence"

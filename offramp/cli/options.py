@@ -107,7 +107,13 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
             metavar="auto|none|TEMPERATURE",
             help="Generation: lower the threshold as a text grows.  [default: auto]",
         ),
-        click.option("--no-screen", is_flag=True, help="Generation: always score every token."),
+        click.option(
+            "--without",
+            multiple=True,
+            metavar="exits|screen",
+            help="Leave this lever unused. It may be repeated.",
+        ),
+        click.option("--no-screen", is_flag=True, help="Generation: as --without screen."),
         click.option(
             "--conditional",
             is_flag=True,

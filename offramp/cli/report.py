@@ -1,17 +1,21 @@
 """Bundles, certificates and evaluations as a person reads them."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from offramp.cli import text_report
 from offramp.cli.layout import exit_bars, exits_after, table, verdict
 from offramp.runtime.bundle import AnyBundle, GeneratorBundle
+from offramp.runtime.certificate import MORE_ROWS, Certificate
 from offramp.runtime.errors import printable
-from offramp.runtime.schema import ModelInfo
+from offramp.runtime.schema import ModelInfo, Policy
 from offramp.runtime.tasks import TASKS
 
 if TYPE_CHECKING:
     from offramp.calibrate.evaluate import Evaluation
     from offramp.calibrate.generation.evaluate import TextEvaluation
+
+WORTH_MORE_ROWS = 1.03
 
 
 def describe_bundle(bundle: AnyBundle) -> str:
@@ -63,7 +67,9 @@ def describe_target(bundle: AnyBundle, backend: str) -> str:
             gain += (
                 f", {speed.no_exit_ms / speed.served_ms:.2f}x over {policy.precision} with no exits"
             )
-        serves = f"{policy.precision} on {backend}, {exits}"
+        options = policy.options if isinstance(policy, Policy) else {}
+        changed = (f"{lever} {', '.join(map(str, at))}" for lever, at in options.items())
+        serves = f"{policy.precision}{''.join(f' ({x})' for x in changed)} on {backend}, {exits}"
         each, observed = "row", f"{certificate.observed_loss:.2%} differed"
         if certificate.test not in (None, "binomial"):  # a graded loss, or the means of groups
             observed = f"mean loss {certificate.observed_loss:.4f}"
@@ -81,6 +87,7 @@ def describe_target(bundle: AnyBundle, backend: str) -> str:
             + certificate.environment.get("gpu", f"{speed.threads} threads"),
         ),
         ("Evidence", evidence),
+        *_tested(certificate),
         *(
             ("Class", f"{each.label}: {each.loss:.2%} of {each.rows:,} {unit}")
             for each in certificate.by_class
@@ -89,6 +96,20 @@ def describe_target(bundle: AnyBundle, backend: str) -> str:
         *(("Warning", note) for note in certificate.notes),
     ]
     return f"{printable(certificate.promise)}\n{table(lines)}"
+
+
+def _tested(certificate: Certificate) -> Iterator[tuple[str, str]]:
+    """Where each path stopped, and what more rows would buy."""
+    for path in certificate.paths:
+        outcome = f"{path.passed} of {path.plans} plans passed at level {path.level:.3g}"
+        if path.last is None:
+            outcome = "not needed, since a faster plan had passed"
+        elif path.passed < path.plans:
+            outcome += f"; the next had a mean loss of {path.loss:.4f} (p = {path.p_value:.2g})"
+        yield "Tested", f"from {path.first}: {outcome}"
+    if (gain := certificate.more_rows_gain) is not None:
+        buys = f"make it about {gain:.2f}x as fast" if gain >= WORTH_MORE_ROWS else "buy little"
+        yield "More rows", f"by the tune rows, {MORE_ROWS} times as many to calibrate would {buys}"
 
 
 def bundle_as_json(bundle: AnyBundle) -> dict[str, Any]:
@@ -107,7 +128,7 @@ def bundle_as_json(bundle: AnyBundle) -> dict[str, Any]:
 
 
 def describe_evaluation(found: "Evaluation | TextEvaluation") -> str:
-    from offramp.calibrate.classes import far_above
+    from offramp.calibrate.encoder.classes import far_above
     from offramp.calibrate.evaluate import Evaluation
 
     lines = _labels(found) if isinstance(found, Evaluation) else text_report.evaluation(found)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from offramp import store
-from offramp.calibrate.job import certify, make_splits, read_files
+from offramp.calibrate.job import certify_bundle, make_splits, read_files
 from offramp.calibrate.settings import Settings
 from offramp.data.formats import rereadable
 from offramp.data.ledger import Ledger
@@ -80,9 +80,9 @@ def export(
             generator = write_generator(
                 source, config, folder, splits, ledger, asked, threads=threads, pairs=pairs
             )
-            return certify(generator, splits, settings)
+            return certify_bundle(generator, splits, settings)
         encoder = write_model(source, config, folder, splits, settings, ledger, asked, pairs=pairs)
-        return certify(encoder, splits, settings)
+        return certify_bundle(encoder, splits, settings)
 
 
 def _ledger_of(root: Path) -> Ledger:

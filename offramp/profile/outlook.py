@@ -1,16 +1,17 @@
 """What the report adds: the speed that other tolerances might buy, and answers to look at."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from offramp.calibrate import search, timing
-from offramp.calibrate.generation.losses import Judge
-from offramp.calibrate.generation.search import Search
-from offramp.calibrate.generation.timing import Stopwatch
+from offramp.calibrate import search
+from offramp.calibrate.encoder.trials import EncoderTrials
+from offramp.calibrate.generation.trials import GeneratorTrials
+from offramp.calibrate.paths import frontier
+from offramp.calibrate.power import Power
 from offramp.calibrate.pvalues import expected_tolerance
-from offramp.data.labels import references_of
+from offramp.calibrate.trials import Trials
 from offramp.data.rows import Row
 from offramp.profile.subject import Encoder, Generator
 from offramp.runtime.generation.distances import certified_distance
@@ -43,19 +44,8 @@ class Outlook(NamedTuple):
 
 
 def of_encoder(subject: Encoder, rows: Sequence[Row]) -> Outlook:
-    bench = subject.bench
-    recorded, judge = bench.record(items := bench.encode(rows), "Running every head")
-    costs = timing.measure_costs(bench, items)
-    bench.release()
-    trials = [
-        (
-            float(recorded[c.precision].losses(c.exits).mean()),
-            costs["fp32"].through_ms[-1]
-            / costs[c.precision].mean_ms(recorded[c.precision], c.exits),
-        )
-        for c in search.path(recorded, costs)
-    ]
-
+    bench, trials = subject.bench, EncoderTrials(subject.bench, rows, "the rows")
+    curve, items, judge = _curve(subject, trials), trials.items, trials.judge
     served = bench.run(bench.load(subject.served), items, 16)
     losses, shown = judge.losses(served), []
     for i in np.argsort(-losses, kind="stable")[
@@ -65,20 +55,15 @@ def of_encoder(subject: Encoder, rows: Sequence[Row]) -> Outlook:
         ours, theirs = (_in_words(x, given) for x in (judge.result(i, served[i]), judge.results[i]))
         text = given if isinstance(given, Text) else Text(getattr(given, "text", rows[i].where))
         shown.append(Shown(text, theirs, [(ours, max(served[i].depths))], float(losses[i])))
-    return Outlook(len(rows), int(np.count_nonzero(losses)), _curve(subject, trials), shown)
+    return Outlook(len(rows), int(np.count_nonzero(losses)), curve, shown)
 
 
 def of_generator(subject: Generator, rows: Sequence[Row]) -> Outlook:
     bench, certificate = subject.bench, subject.certificate
     distance = certified_distance(certificate, bench.settings.distance)
-    tokens = [bench.prompter.encode(row.input, row.where) for row in rows]
-    decoded = bench.original(tokens, "Running the original")
-    originals = bench.texts(decoded)
-    by_risk = bench.settings.consistency == "risk"
-    judge = Judge(distance, originals, [references_of(row) for row in rows] if by_risk else None)
-    watch = Stopwatch(bench, tokens, decoded)
-    tried = Search(bench, tokens, judge, watch, certificate.rows.tested).trials()
-
+    trials = GeneratorTrials(bench, rows, "the rows", distance)
+    curve, tokens, judge = _curve(subject, trials), trials.items, trials.judge
+    originals = bench.texts(trials.originals())
     served = bench.load(subject.served).run(tokens, 32, bench.info.max_new_tokens)
     texts = bench.texts(served)
     losses, shown = judge.losses(texts), []
@@ -87,21 +72,22 @@ def of_generator(subject: Generator, rows: Sequence[Row]) -> Outlook:
         pieces = list(zip(bench.prompter.pieces(served[i].tokens), depths, strict=True))
         shown.append(Shown(rows[i].input, originals[i] or "", pieces, float(losses[i])))
     differing = sum(a != b for a, b in zip(texts, originals, strict=True))
-    trials = [(trial.loss, 1 / trial.time) for trial in tried]
-    return Outlook(len(rows), differing, _curve(subject, trials), shown)
+    return Outlook(len(rows), differing, curve, shown)
 
 
 def reach(tolerance: float) -> float:
     return min(max(REACH * tolerance, LEAST_REACH), (1 + tolerance) / 2)
 
 
-def _curve(subject: Encoder | Generator, trials: Iterable[tuple[float, float]]) -> list[Point]:
-    """From mean losses and gains, for a calibration with as many rows as the bundle's."""
+def _curve(subject: Encoder | Generator, trials: Trials) -> list[Point]:
+    """For a calibration with as many rows as the bundle's."""
     certificate, points = subject.certificate, [Point(0.0, 1.0)]
-    for loss, gain in sorted(trials):
-        needed = expected_tolerance(loss, certificate.rows.tested, subject.settings.confidence)
-        if gain > points[-1].gain and needed <= reach(certificate.tolerance):
-            points.append(Point(needed, float(gain)))
+    draws = certificate.paths[0].draws if certificate.paths else certificate.rows.tested
+    power = Power(trials, trials.settings.test(certificate.grouped), draws)
+    for each in frontier(search.estimates(power), trials.least_gain, 1.0):
+        needed = expected_tolerance(each.loss, draws, subject.settings.confidence)
+        if needed <= reach(certificate.tolerance):
+            points.append(Point(needed, 1 / each.time))
     return points
 
 

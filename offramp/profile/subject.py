@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from offramp.calibrate import search, workbench
+from offramp.calibrate.encoder import workbench
 from offramp.calibrate.generation import workbench as decoding
+from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.profile.schema import ORIGINAL, SERVED
 from offramp.runtime.backends import BACKENDS
@@ -63,7 +64,9 @@ class Encoder(Subject):
         self.bench = workbench.Workbench(bundle, like)
 
     def rival(self, precision: str, exits: tuple[int, ...], layered: bool = False) -> Any:
-        return self.bench.policy(search.Candidate(precision, dict.fromkeys(exits, NEVER)), layered)
+        options = self.served.options if precision == self.served.precision else {}
+        base = Plan(precision, options=tuple(options.items()))
+        return self.bench.policy(base.with_exits(dict.fromkeys(exits, NEVER)), layered)
 
     def answer(self, worker: Any, texts: Sequence[Text], batch_size: int) -> list[Any]:
         return list(worker.predict(texts, batch_size))
@@ -77,12 +80,13 @@ class Generator(Subject):
         self.bench = decoding.Workbench(bundle, settings)
 
     def rival(self, precision: str, exits: tuple[int, ...], layered: bool = False) -> Any:
-        base = decoding.Candidate.of(self.served).without_exits
+        base = decoding.plan_of(self.served).without_exits
         if precision != self.certificate.precision:
             of_encoder = precision if self.served.encoder else "fp32"
-            base = decoding.Candidate(precision, of_encoder, base.screen and precision != "fp32")
+            screen = base.screen and precision != "fp32"
+            base = Plan(precision, encoder_precision=of_encoder, screen=screen)
         if exits:
-            base = replace(base, exits=exits, measure=self.served.measure, threshold=NEVER)
+            base = base.with_exits(dict.fromkeys(exits, NEVER), self.served.measure)
         return self.bench.policy(base, layered=layered)
 
     def answer(self, worker: Any, texts: Sequence[Text], batch_size: int) -> list[Any]:

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from offramp.runtime import cpu
 from offramp.runtime.batches import PackedRunner
@@ -30,6 +30,11 @@ class Backend(ABC):
     precisions: tuple[str, ...]
     row_buckets: tuple[int, ...]  # the batch sizes that a result may move with
     environment: Callable[[], dict[str, str]]  # raises where the backend cannot run
+    _: KW_ONLY
+    # It runs the reference as export checked it. Any other is compared with that one when it opens.
+    checked_at_export: bool = False
+
+    on_host: ClassVar[bool] = False  # its engines take and give NumPy arrays, of packed tokens
 
     @abstractmethod
     def open(self, bundle: AnyBundle, threads: int, name: str) -> Any: ...
@@ -47,6 +52,8 @@ class Backend(ABC):
 
 
 class CpuBackend(Backend):
+    on_host = True
+
     def open(self, bundle: AnyBundle, threads: int, name: str) -> cpu.CpuEngine:
         return cpu.CpuEngine(bundle.folder / name, threads)
 
@@ -75,7 +82,7 @@ class GpuBackend(Backend):
         return Decoder(bundle.info, policy, runner)
 
 
-CPU = CpuBackend(PACKED, ("fp32", "int8"), (), cpu.environment)
+CPU = CpuBackend(PACKED, ("fp32", "int8"), (), cpu.environment, checked_at_export=True)
 _FLOATS = ("fp32", "fp16")
 BACKENDS: dict[str, Backend] = {
     "cpu": CPU,

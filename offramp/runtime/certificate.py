@@ -14,6 +14,7 @@ from offramp.runtime.schema import (
 )
 
 OWN = "custom:"  # before the name of a loss that is the user's own
+MORE_ROWS = 4  # times as many calibration rows: see `more_rows_gain`
 Words = Annotated[str, Field(pattern=r"\w")]
 Level = Annotated[float, Field(gt=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -24,7 +25,7 @@ class RowCounts(Document):
     fit: Count
     tune: Count
     calibration: Count
-    tested: Count  # the test's n: fewer than `calibration` with groups or `conditional`
+    tested: Count  # the draws that the served plan's test read: rows, or groups
     set_aside: Count  # left out because they overlap another split
     reused: Count  # calibration rows that an earlier calibration of this bundle also used
     repeated_share: Share
@@ -55,6 +56,20 @@ class ClassLoss(Document):
     label: str
     rows: int
     loss: float
+
+
+class TestedPath(Document):
+    """Plans that were tested in order, from the safest, until one failed."""
+
+    first: str  # the safest plan, in words
+    level: Level  # its share of 1 - confidence
+    draws: Count  # that a test could read
+    plans: Count
+    passed: Count
+    # Of the last plan that was tested. None where a faster plan had passed on another path.
+    last: str | None
+    loss: Share | None
+    p_value: float | None
 
 
 class Certificate(Document):
@@ -88,11 +103,13 @@ class Certificate(Document):
     notes: tuple[str, ...]
     by_class: tuple[ClassLoss, ...] = later(())  # set if each class is promised
     worst_in_group: bool = later(False)  # a group's loss is its worst row's
+    paths: tuple[TestedPath, ...] = later(())
+    more_rows_gain: PositiveFloat | None = later(None)  # the speed-up that the tune rows expect
 
     @property
     def format_version(self) -> int:
         """The oldest that can hold it."""
-        if self.rows.redealt or self.rows.profiled:
+        if self.rows.redealt or self.rows.profiled or self.paths:
             return SAMPLING_FORMAT
         own_loss = self.loss.startswith(OWN) and "max_new_tokens" not in self.settings
         return PROMISES_FORMAT if self.by_class or self.worst_in_group or own_loss else FIRST_FORMAT

@@ -92,6 +92,7 @@ class Policy(Document):
     measure: str | None  # None when no exit is live
     stages: tuple[Stage, ...] = Field(min_length=1)
     top_k: PositiveInt | None = later(None)  # for a query that names none
+    options: dict[str, tuple[Small, ...]] = later({})  # by lever, the layers that it changed
 
     @property
     def graphs(self) -> list[str]:

@@ -25,7 +25,7 @@ def open_worker(bundle: AnyBundle, policy: Any, backend: Backend, threads: int) 
 def full_model(bundle: AnyBundle, name: str, threads: int) -> Worker:
     backend = BACKENDS[name]
     worker = open_worker(bundle, bundle.reference_for(name, backend.lowering), backend, threads)
-    if backend is not CPU:
+    if not backend.checked_at_export:
         on_cpu = open_worker(bundle, bundle.reference, CPU, threads)
         canaries.check_reference(worker, on_cpu, bundle.info.pairs, name)
     return worker

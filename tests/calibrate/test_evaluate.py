@@ -4,8 +4,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import offramp
+from offramp.calibrate.encoder.judge import Judge
 from offramp.calibrate.evaluate import evaluate
-from offramp.calibrate.judge import Judge
 from offramp.graphs.flops import original_flops, served_flops
 from offramp.graphs.spec import EncoderSpec
 from offramp.runtime.bundle import open_bundle

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from offramp.calibrate import conformal, pvalues
+from offramp.calibrate.encoder.recording import Recording
 from offramp.calibrate.pvalues import exact
-from offramp.calibrate.search import Recording
 from offramp.runtime.generation.decay import decayed
 from offramp.runtime.monitor import Monitor
 

@@ -2,11 +2,14 @@ import numpy as np
 import pytest
 
 import offramp
-from offramp.calibrate import job, timing
+from offramp.calibrate import job
+from offramp.calibrate.encoder import costs as encoder_costs
+from offramp.calibrate.encoder.recording import Costs
+from offramp.calibrate.encoder.trials import EncoderTrials
+from offramp.calibrate.encoder.workbench import Workbench
 from offramp.calibrate.evaluate import evaluate
-from offramp.calibrate.search import Costs
 from offramp.calibrate.settings import Settings
-from offramp.calibrate.workbench import Workbench
+from offramp.cli.report import describe_bundle
 from offramp.runtime.batches import PackedBatch
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.errors import OfframpError
@@ -142,7 +145,7 @@ def test_if_nothing_passes_the_full_model_is_served(regressor, tmp_path):
 def test_exits_that_do_not_pay_are_turned_off(bundle, fresh, monkeypatch):
     layers = np.arange(1.0, tiny.LAYERS + 1)
     dear = {"fp32": Costs(3 * layers, 50), "int8": Costs(layers, 50)}
-    monkeypatch.setattr(timing, "measure_costs", lambda *_: dear)
+    monkeypatch.setattr(encoder_costs, "measure_costs", lambda *_: dear)
     found = calibrate(bundle, fresh)
     assert (found.certified, found.precision, found.exits) == (True, "int8", ())
     assert any("no exit" in note for note in found.notes)
@@ -164,11 +167,73 @@ def test_an_artifact_that_depends_on_its_batch_is_not_certified(bundle, fresh, m
     assert len(list(after.folder.iterdir())) == len(before.files)
 
 
-def test_the_recorded_original_is_the_reference(bundle):
-    opened = open_bundle(bundle)
-    bench, tokenizer = Workbench(opened, Settings(threads=1)), task_of(opened)
-    rows = [tokenizer.encode(Text(text)) for text in FRESH[:50]]
-    assert bench.record(rows, "recording")[1].original == bench.original(rows).original
+def test_a_plan_that_measures_no_faster_than_a_safer_one_is_never_served(
+    bundle, fresh, monkeypatch
+):
+    def served(ms, **options):
+        monkeypatch.setattr(
+            EncoderTrials, "clock", lambda _, plans, step: {x: ms(x) for x in plans}
+        )
+        return calibrate(bundle, fresh, tolerance=0.2, **options)
+
+    found = served(lambda plan: (3 if plan.precision == "fp32" else 1) + 0.03 * bool(plan.exits))
+    assert (found.precision, found.exits, found.paths[0].passed > 1) == ("int8", (), True)
+    assert "measured no faster than the full model" in served(lambda plan: 1).promise
+    assert not served(lambda plan: 1, method="shared").certified
+    assert served(lambda plan: 1, precision="int8").precision == "int8"  # as it was asked for
+
+
+def test_the_certificate_says_what_was_tested_and_where_it_stopped(bundle, fresh):
+    found = calibrate(bundle, fresh)
+    assert sum(path.level for path in found.paths) == pytest.approx(0.05)
+    lead = found.paths[0]
+    assert (lead.first, lead.draws) == ("int8", 700)
+    assert 0 < lead.passed < lead.plans
+    assert found.p_value <= lead.level < lead.p_value
+    assert found.observed_loss <= lead.loss
+    assert calibrate(bundle, FRESH[:100]).more_rows_gain > found.more_rows_gain
+    said = describe_bundle(open_bundle(bundle))
+    assert "plans passed at level" in said
+    assert "4 times as many to calibrate would make it about" in said
+
+
+@pytest.mark.parametrize("without", ["exits", ["exits", "screen"]])
+def test_a_lever_can_be_left_unused(bundle, fresh, without):
+    found = calibrate(bundle, fresh, without=without)
+    assert (found.certified, found.precision, found.exits) == (True, "int8", ())
+    assert not any("exit" in note for note in found.notes)
+
+
+def test_the_original_is_the_reference_whatever_the_specs_hold(bundle, fresh, monkeypatch):
+    spoil(monkeypatch, "fp32", 4)
+    found = calibrate(bundle, fresh, precision="fp32", tolerance=0.02)
+    assert not found.certified
+    assert found.observed_loss == 0
+
+
+def spoil(monkeypatch, precision, depth):
+    """The workbench then has the first layer's weights at that depth."""
+    real = Workbench.__init__
+
+    def init(bench, *arguments):
+        real(bench, *arguments)
+        layers = list(bench._specs[precision].layers)
+        layers[depth - 1] = layers[0]
+        bench._specs[precision] = bench._specs[precision].model_copy(update={"layers": layers})
+
+    monkeypatch.setattr(Workbench, "__init__", init)
+
+
+def test_where_int8_fails_as_a_whole_its_worst_layer_stays_in_fp32(
+    bundle, fresh, tmp_path, monkeypatch
+):
+    spoil(monkeypatch, "int8", 3)
+    found = calibrate(bundle, fresh, without="exits")
+    assert (found.certified, found.precision) == (True, "int8")
+    assert open_bundle(bundle).target("cpu")[0].options == {"fp32 layers": (3,)}
+    assert "int8 (fp32 layers 3) on cpu" in describe_bundle(open_bundle(bundle))
+    assert held_out(bundle, tmp_path).disagreement < 0.1
+    assert not calibrate(bundle, fresh, without="exits", precision="int8").certified
 
 
 def test_measured_costs_are_positive_and_cover_every_layer(bundle, fixed_costs):
@@ -191,6 +256,8 @@ def test_measured_costs_are_positive_and_cover_every_layer(bundle, fixed_costs):
         ({"backend": "cuda", "precision": "int8"}, "unsupported cuda precision 'int8'"),
         ({"tolerance": float("nan")}, "--tolerance must lie between"),
         ({"confidence": 95}, "--confidence must lie between"),
+        ({"without": ["wheels"]}, "unsupported lever 'wheels'"),
+        ({"without": ["exits"], "method": "shared"}, "certifies only exits"),
         ({"margin": 0.1}, "--margin is for regression"),
         ({"conditional": True}, "no label"),
         ({"tolerance": 0.001}, "needs at least 4,279"),

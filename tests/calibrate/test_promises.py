@@ -7,10 +7,10 @@ import pytest
 
 import offramp
 from offramp import OfframpError
-from offramp.calibrate.classes import far_above
+from offramp.calibrate.encoder.classes import far_above
 from offramp.calibrate.evaluate import evaluate
 from offramp.calibrate.job import calibrate
-from offramp.calibrate.methods import make_sample
+from offramp.calibrate.sample import make_sample
 from offramp.calibrate.settings import Settings
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.certificate import ClassLoss
@@ -66,7 +66,10 @@ def test_the_test_by_class_rarely_passes_a_class_at_its_tolerance():
     def passes(risks):
         classes = rng.choice(3, 600, p=[0.45, 0.45, 0.1])
         sample = type(whole)(whole.rows, whole.units, False, parts=whole.by_class(classes, 3))
-        return sample.p_value(rng.random(600) < np.array(risks)[classes], settings) <= 0.05
+        return (
+            sample.p_value(rng.random(600) < np.array(risks)[classes], settings, settings.delta)
+            <= 0.05
+        )
 
     assert sum(passes([0, 0, 0.101]) for _ in range(1000)) <= 86
     assert sum(passes([0.02, 0.02, 0.005]) for _ in range(200)) >= 180

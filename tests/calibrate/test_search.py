@@ -4,12 +4,20 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from resampling import Recorded, one_path, served
 
-from offramp.calibrate.methods import certified, make_sample
-from offramp.calibrate.search import Costs, Recording, path, paying_exits
-from offramp.calibrate.settings import Settings
+from offramp.calibrate import search
+from offramp.calibrate.encoder.cats import conformal_plans
+from offramp.calibrate.encoder.recording import Costs, Recording
+from offramp.calibrate.levers import LEVERS
+from offramp.calibrate.levers.exits import paying_exits
+from offramp.calibrate.paths import frontier, shortened
+from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
+from offramp.calibrate.sample import make_sample
+from offramp.calibrate.settings import OPTIONAL_LEVERS, Settings
 from offramp.runtime.errors import OfframpError
 
+INT8 = Plan("int8")
 LAYERS = np.arange(1.0, 5)
 
 
@@ -45,38 +53,73 @@ def test_a_head_that_mostly_guesses_is_never_live(wrong, live):
 
 @settings(max_examples=15)
 @given(st.integers(0, 10**6), st.floats(1.1, 4), st.floats(0.01, 0.5))
-def test_the_path_starts_safe_and_only_gets_faster(seed, ratio, exit_ms):
-    tune = {"fp32": recording(seed), "int8": recording(seed, last_wrong=0.03)}
-    costs = {"fp32": Costs(ratio * LAYERS, exit_ms), "int8": Costs(LAYERS, exit_ms)}
-    candidates = path(tune, costs)
-    times = [costs[c.precision].mean_ms(tune[c.precision], c.exits) for c in candidates]
-    losses = [tune[c.precision].losses(c.exits).mean() for c in candidates]
-    assert all(before > after for before, after in pairwise([4 * ratio, *times]))
-    assert losses[0] <= tune["int8"].losses({}).mean()
+def test_each_path_starts_safe_and_only_gets_faster(seed, ratio, exit_ms):
+    recordings = {ORIGINAL: recording(seed), INT8: recording(seed, last_wrong=0.03)}
+    costs = {ORIGINAL: Costs(ratio * LAYERS, exit_ms), INT8: Costs(LAYERS, exit_ms)}
+    tune = Recorded(recordings, costs, asked := Settings(tolerance=0.05))
+    paths = search.paths(*tune.proposed(700))
+    assert sum(path.level for path in paths) == asked.delta
+    for steps, _ in paths:
+        (base,) = {step.plan.without_exits for step in steps}
+        assert all(a > b for a, b in pairwise([1, *(step.time for step in steps)]))
+        assert base in (ORIGINAL, steps[0].plan)
+
+
+def pool(asked, int8_wrong):
+    fp32, int8 = recording(0, 5000), recording(0, 5000, int8_wrong)
+    int8.inconsistent[:] |= int8.inconsistent[:, -1:]
+    costs = {ORIGINAL: Costs(3 * LAYERS, 0.05), INT8: Costs(LAYERS, 0.05)}
+    return Recorded({ORIGINAL: fp32, INT8: int8}, costs, asked)
 
 
 def test_a_lossy_int8_does_not_block_fp32_exits():
-    tune, calibration = (
-        {"fp32": recording(seed, 2000), "int8": recording(seed, 2000, last_wrong=0.3)}
-        for seed in (0, 1)
+    lossy, rng = pool(asked := Settings(tolerance=0.05), 0.3), np.random.default_rng(0)
+    (path,) = search.paths(*lossy.drawn(rng, 1000).proposed(2000))
+    assert path.level == asked.delta
+    chosen = served(lossy, [path], rng, 2000)
+    assert (chosen.precision, bool(chosen.exits)) == ("fp32", True)
+
+
+def test_a_chance_failure_in_fp32_does_not_block_int8():
+    harmless, rng = pool(Settings(tolerance=0.01), 0.002), np.random.default_rng(0)
+    ends = {one_path: [], search.paths: []}
+    for _ in range(6):
+        proposed = harmless.drawn(rng, 300).proposed(700)
+        for make, found in ends.items():
+            paths = make(*proposed)
+            found += [served(harmless, paths, rng, 700).precision for _ in range(20)]
+    assert ends[search.paths].count("fp32") < ends[one_path].count("fp32") / 2
+
+
+def test_the_fewest_rows_that_can_pass_get_the_whole_of_delta():
+    exact, asked = pool(Settings(tolerance=0.01), 0), Settings(tolerance=0.01)
+    (path,) = search.paths(
+        *exact.drawn(np.random.default_rng(0), 130).proposed(asked.needed(False))
     )
-    for both in (tune, calibration):
-        both["int8"].inconsistent[:] |= both["int8"].inconsistent[:, -1:]
-    costs = {"fp32": Costs(3 * LAYERS, 0.05), "int8": Costs(LAYERS, 0.05)}
-    asked = Settings(tolerance=0.05)
-    sample = make_sample([1] * 2000, np.ones(2000, bool), False, asked)
-    chosen = certified(tune, calibration, costs, sample, asked)[0][-1]
-    assert chosen.precision == "fp32"
-    assert chosen.exits
+    assert (path.steps[0].plan, path.level) == (INT8, asked.delta)
+
+
+def test_a_path_of_costly_tests_runs_from_the_last_safe_plan_to_the_last_hopeful_one():
+    screened, exiting = Plan(screen=True), [INT8.with_exits({1: x}) for x in range(5)]
+    found = [(ORIGINAL, 0, 1), (screened, 0.005, 0.7), (INT8, 0.01, 0.6)]
+    found += zip(exiting, (0.02, 0.05, 0.07, 0.11, 0.06), (0.5, 0.495, 0.3, 0.1, 0.4), strict=True)
+    steps = shortened(frontier([Estimate(*each) for each in found], 1.03, 1), 0.1, 0.08)
+    assert [step.plan for step in steps] == [INT8, exiting[0], exiting[4], exiting[2]]
+
+
+def test_without_names_only_levers():
+    assert set(OPTIONAL_LEVERS) < {lever.name for lever in LEVERS}
 
 
 def test_a_last_layer_that_differs_stops_the_conformal_methods():
-    both, costs = {"fp32": recording(0, last_wrong=0.5)}, {"fp32": Costs(LAYERS, 0.01)}
-    shared, independent = (Settings(tolerance=0.1, method=m) for m in ("shared", "independent"))
-    sample = make_sample([1] * 300, np.ones(300, bool), False, shared)
-    assert certified(both, both, costs, sample, shared)[0] == []
+    both, costs = {ORIGINAL: recording(0, last_wrong=0.5)}, {ORIGINAL: Costs(LAYERS, 0.01)}
+    shared, independent = (
+        Recorded(both, costs, Settings(tolerance=0.1, method=m)) for m in ("shared", "independent")
+    )
+    sample = make_sample([1] * 300, np.ones(300, bool), False, shared.settings)
+    assert conformal_plans(shared, shared, sample) == []
     with pytest.raises(OfframpError, match="last layer differs"):
-        certified(both, both, costs, sample, independent)
+        conformal_plans(independent, independent, sample)
 
 
 def test_a_group_is_one_draw():

@@ -1,19 +1,29 @@
 """Seeded simulations. Correct code fails each limit on about one seed in a million or fewer."""
 
-from functools import lru_cache
-
 import numpy as np
 import pytest
+from resampling import Recorded, served
 
-from offramp.calibrate import conformal, methods
-from offramp.calibrate.methods import certified, make_sample
-from offramp.calibrate.pvalues import TESTS, exact, fixed_sequence, p_value, passes
-from offramp.calibrate.search import REFERENCE, Costs, Recording, path
+from offramp.calibrate import conformal, search
+from offramp.calibrate.certify import certify, passed_plans
+from offramp.calibrate.encoder.cats import conformal_plans
+from offramp.calibrate.encoder.recording import Costs, Recording
+from offramp.calibrate.encoder.trials import EncoderTrials
+from offramp.calibrate.encoder.workbench import Workbench
+from offramp.calibrate.paths import Path
+from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
+from offramp.calibrate.pvalues import TESTS, exact, p_value, passes
+from offramp.calibrate.sample import make_sample
 from offramp.calibrate.settings import Settings
+from offramp.data.rows import read_rows
+from offramp.runtime.bundle import open_bundle
 from offramp.runtime.monitor import Monitor
+from tests import tiny
 
 EPSILON, DELTA = exact(0.1), exact(0.05)
 TRIALS, LIMIT = 4000, 269
+ASKED = Settings(tolerance=0.1)
+SAMPLE = make_sample([1] * 500, np.ones(500, bool), False, ASKED)
 
 
 @pytest.fixture
@@ -25,9 +35,20 @@ def count_passes(test, samples):
     return sum(passes(p_value(test, losses, EPSILON, DELTA), DELTA) for losses in samples)
 
 
-def count_selected(rng, risks):
-    losses = (rng.random(500) < risk for risk in risks)
-    return fixed_sequence((p_value("binomial", x, EPSILON, DELTA) for x in losses), DELTA)
+def selected(rng, paths, settings=ASKED, sample=SAMPLE):
+    """The risks of the plans that pass. Each plan's losses are drawn by themselves."""
+
+    def losses(plan):
+        found = rng.random(len(sample.rows)) < plan.exits[0][1]
+        return [found[:100], found[:250], found] if settings.bound else [found]
+
+    return [x.exits[0][1] for x in passed_plans(certify(paths, losses, sample, settings))]
+
+
+def path_of(risks, level=DELTA):
+    """A plan's only threshold stands for its risk."""
+    plans = (ORIGINAL.with_exits({1: risk}) for risk in risks)
+    return Path([Estimate(plan, 0, 1 / time) for time, plan in enumerate(plans, 2)], level)
 
 
 @pytest.mark.parametrize("test", TESTS)
@@ -40,12 +61,35 @@ def test_betting_has_power(rng):
     assert count_passes("betting", rng.beta(0.14, 1.86, (TRIALS, 500))) >= 3700
 
 
-def test_a_sequence_of_bad_candidates_rarely_selects(rng):
-    assert sum(count_selected(rng, [0.101] * 20) > 0 for _ in range(TRIALS)) <= LIMIT
+def test_a_path_of_bad_plans_rarely_selects(rng):
+    paths = [path_of([0.101] * 20)]
+    assert sum(bool(selected(rng, paths)) for _ in range(TRIALS)) <= LIMIT
 
 
-def test_a_sequence_reaches_the_last_good_candidate(rng):
-    assert sum(count_selected(rng, [0.01, 0.03, 0.05, 0.2]) == 3 for _ in range(TRIALS)) >= 3900
+def test_a_path_reaches_the_last_good_plan(rng):
+    paths = [path_of([0.01, 0.03, 0.05, 0.2])]
+    assert sum(selected(rng, paths)[-1:] == [0.05] for _ in range(TRIALS)) >= 3900
+
+
+def test_paths_that_each_hold_a_bad_plan_rarely_select_only_if_delta_is_divided(rng):
+    def broken(level, settings):
+        paths = [path_of([0.101], level)] * 4
+        return sum(bool(selected(rng, paths, settings)) for _ in range(TRIALS))
+
+    assert broken(DELTA / 4, ASKED) <= LIMIT
+    assert broken(DELTA, Settings(tolerance=0.1, confidence=0.8)) > LIMIT
+    with pytest.raises(AssertionError):
+        broken(DELTA, ASKED)
+
+
+def test_a_test_that_stops_once_it_has_passed_is_valid_and_loses_nothing(rng):
+    betting, paths = Settings(tolerance=0.1, bound="betting"), [path_of([0.101])]
+    assert sum(bool(selected(rng, paths, betting)) for _ in range(TRIALS)) <= LIMIT
+    groups = make_sample([3] * 200, np.ones(600, bool), True, betting)
+    for losses in rng.random((50, 600)) < 0.06:
+        found = [groups.p_value(losses[:n], betting, DELTA) for n in (0, 100, 301, 600)]
+        assert found == sorted(found, reverse=True)
+        assert found[-1] == p_value("betting", losses.reshape(-1, 3).mean(1), EPSILON, DELTA)
 
 
 @pytest.mark.parametrize(
@@ -79,63 +123,45 @@ def pool():
     error = rng.beta(0.7, 1.5, (20_000, 1)) * rng.uniform(0.5, 1, (20_000, 4)) * [1, 0.8, 0.6, 0.4]
     wrong = rng.random(error.shape) < error
     last = {"fp32": np.zeros((20_000, 1), bool), "int8": rng.random((20_000, 1)) < 0.02}
-    return {p: Recording(1 - error / 4, np.hstack([wrong, last[p]])) for p in last}
+    return {Plan(p): Recording(1 - error / 4, np.hstack([wrong, last[p]])) for p in last}
 
 
-def pool_risks(pool, settings, trials, rows, monkeypatch, tunings=10):
-    """The whole-pool loss of what `certified` selects, on draws from that pool."""
-    rng = np.random.default_rng(2)
-    layers = np.arange(1.0, pool["fp32"].inconsistent.shape[1] + 1)
-    costs = {"fp32": Costs(3 * layers, 0.05), "int8": Costs(layers, 0.05)}
-    sample = make_sample([1] * rows, np.ones(rows, bool), False, settings)
+def recorded(recordings, settings):
+    layers = np.arange(1.0, recordings[ORIGINAL].inconsistent.shape[1] + 1)
+    costs = {ORIGINAL: Costs(3 * layers, 0.05), Plan("int8"): Costs(layers, 0.05)}
+    return Recorded(recordings, costs, settings)
 
-    losses = lru_cache(500)(lambda precision, *exits: pool[precision].losses(dict(exits)))
 
-    def draw(looked_up=False):
-        chosen = rng.integers(len(pool["fp32"].confidence), size=rows)
-        drawn = {p: pool[p].select(chosen) for p in settings.precisions}
-        for p in drawn if looked_up else ():  # the same losses, worked out once for a path
-            drawn[p].losses = lambda exits, p=p: losses(p, *exits.items())[chosen]
-        return drawn
-
-    risks = []
+def pool_risks(recordings, rows=400, tunings=10):
+    """The whole-pool loss of what is served, on draws from that pool."""
+    rng, pool, risks = np.random.default_rng(2), recorded(recordings, ASKED), []
     for _ in range(tunings):
-        tune = draw()
-        frozen = path(tune, costs)  # the slow part, and it reads only the tune rows
-        monkeypatch.setattr(methods, "path", lambda *_, frozen=frozen: frozen)
-        for _ in range(trials // tunings):
-            chosen = [REFERENCE, *certified(tune, draw(True), costs, sample, settings)[0]][-1]
-            risks.append(losses(chosen.precision, *chosen.exits.items()).mean())
+        paths = search.paths(*pool.drawn(rng, rows).proposed(rows))
+        risks += [pool.loss(served(pool, paths, rng, rows)) for _ in range(TRIALS // tunings)]
     return np.array(risks)
 
 
-def test_ltt_keeps_its_promise_end_to_end(pool, monkeypatch):
-    risks = pool_risks(pool, Settings(tolerance=0.1), TRIALS, 400, monkeypatch)
+def test_ltt_keeps_its_promise_end_to_end(pool):
+    risks = pool_risks(pool)
     assert (risks > 0.1).sum() <= LIMIT
     assert risks.mean() > 0.06  # and spends most of the budget
 
 
 @pytest.mark.parametrize("method", ["shared", "independent"])
-def test_conformal_keeps_its_promise_end_to_end(pool, method, monkeypatch):
-    risks = pool_risks(pool, Settings(tolerance=0.1, method=method), 300, 400, monkeypatch)
-    assert 0.002 < risks.mean() <= 0.1
+def test_conformal_keeps_its_promise_end_to_end(pool, method, rng):
+    whole = recorded(pool, Settings(tolerance=0.1, method=method))
+    sample = make_sample([1] * 400, np.ones(400, bool), False, whole.settings)
+    plans = (conformal_plans(*(whole.drawn(rng, 400) for _ in "ab"), sample) for _ in range(300))
+    assert 0.002 < np.mean([whole.loss([ORIGINAL, *each][-1]) for each in plans]) <= 0.1
 
 
 def test_the_naive_threshold_breaks_it_on_the_same_pool(pool):
-    assert pool["fp32"].losses(dict.fromkeys([1, 2, 3, 4], 1 - 0.1)).mean() > 0.12
+    assert pool[ORIGINAL].losses(dict.fromkeys([1, 2, 3, 4], 1 - 0.1)).mean() > 0.12
 
 
-def test_ltt_keeps_its_promise_on_an_exported_models_losses(classifier, bundle, monkeypatch):
-    from offramp.calibrate.workbench import Workbench
-    from offramp.runtime.bundle import open_bundle
-    from offramp.runtime.inputs import Text
-    from offramp.runtime.predictor import task_of
-    from tests import tiny
-
-    settings, opened = Settings(tolerance=0.1, threads=1), open_bundle(bundle)
-    tokenizer = task_of(opened)
-    rows = [tokenizer.encode(Text(text)) for text in tiny.texts(5000, seed=5)]
-    recorded, _ = Workbench(opened, settings).record(rows, "pool")
-    risks = pool_risks(recorded, settings, TRIALS, 400, monkeypatch)
+def test_ltt_keeps_its_promise_on_an_exported_models_losses(bundle):
+    bench = Workbench(open_bundle(bundle), Settings(threads=1))
+    trials = EncoderTrials(bench, list(read_rows(tiny.texts(5000, seed=5), {})), "the pool")
+    risks = pool_risks({plan: trials.recording(plan) for plan in (ORIGINAL, Plan("int8"))})
     assert (risks > 0.1).sum() <= LIMIT
     assert risks.mean() > 0.04

@@ -5,19 +5,22 @@ import pytest
 
 import offramp
 from offramp import OfframpError
+from offramp.calibrate import search
 from offramp.calibrate.evaluate import evaluate
-from offramp.calibrate.generation import search, timing
-from offramp.calibrate.generation.search import Trial, ordered
-from offramp.calibrate.generation.workbench import REFERENCE, Candidate, Workbench
+from offramp.calibrate.generation import timing
+from offramp.calibrate.generation.workbench import Workbench
 from offramp.calibrate.job import calibrate
+from offramp.calibrate.paths import Path
+from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
 from offramp.data.labels import references_of
 from offramp.data.rows import parse_columns, read_rows
 from offramp.runtime.bundle import open_bundle
+from offramp.runtime.generation.loop import Decoder
 from tests import tiny
 
 FRESH = tiny.texts(400, seed=7)
-SAFE = Candidate(screen=True)
-RECKLESS = Candidate(exits=(1,), measure="classifier", threshold=-1.0)
+SAFE = Plan(screen=True)
+RECKLESS = ORIGINAL.with_exits({1: -1.0}, "classifier")
 
 
 @pytest.fixture
@@ -74,13 +77,19 @@ def test_the_kind_of_loss_or_the_user_picks_the_test(options, test, copy, fresh)
     assert again(copy, fresh, **options).test == test
 
 
+def fix_path(monkeypatch, *plans):
+    steps = [Estimate(plan, 0, 1 / n) for n, plan in enumerate(plans, 2)]
+    monkeypatch.setattr(search, "estimates", lambda _: steps)
+    monkeypatch.setattr(search, "paths", lambda _, power: [Path(steps, power.tune.settings.delta)])
+
+
 def test_testing_stops_at_the_first_failure(copy, fresh, monkeypatch):
-    later = Candidate("int8", screen=True)
-    monkeypatch.setattr(search.Search, "path", lambda _: [SAFE, RECKLESS, later])
+    later = Plan("int8", screen=True)
+    fix_path(monkeypatch, SAFE, RECKLESS, later)
     certificate = again(copy, fresh)
     assert (certificate.certified, certificate.precision, certificate.exits) == (True, "fp32", ())
 
-    monkeypatch.setattr(search.Search, "path", lambda _: [RECKLESS, SAFE])
+    fix_path(monkeypatch, RECKLESS, SAFE)
     certificate = again(copy, fresh)
     assert "Nothing was certified" in certificate.promise
     assert open_bundle(copy).target("cpu")[0] == open_bundle(copy).reference
@@ -89,21 +98,19 @@ def test_testing_stops_at_the_first_failure(copy, fresh, monkeypatch):
     )
 
 
-def test_the_path_runs_from_safe_to_fast():
-    trials = [
-        (0.0, 1.0),
-        (0.01, 0.6),
-        (0.02, 0.5),
-        (0.05, 0.495),
-        (0.07, 0.3),
-        (0.11, 0.1),
-        (0.06, 0.4),
-    ]
-    assert ordered([Trial(*trial, index) for index, trial in enumerate(trials)], 0.025, 0.1) == [
-        2,
-        6,
-        4,
-    ]
+def test_decoding_stops_once_a_betting_test_has_passed(copy, monkeypatch):
+    decoded, run = [], Decoder.run
+
+    def counted(decoder, rows, *arguments, **options):
+        decoded.append(len(rows))
+        return run(decoder, rows, *arguments, **options)
+
+    monkeypatch.setattr(Decoder, "run", counted)
+    fix_path(monkeypatch, SAFE)
+    certificate = calibrate(copy, FRESH[:20], tiny.texts(2000, seed=9), {}, threads=1)
+    assert (certificate.certified, certificate.rows.tested) == (True, 200)
+    assert certificate.paths[0].draws == certificate.rows.calibration == 2000
+    assert sum(decoded) < 600
 
 
 def test_exits_that_do_not_pay_are_turned_off_and_it_says_so(copy, fresh, monkeypatch):
@@ -113,14 +120,21 @@ def test_exits_that_do_not_pay_are_turned_off_and_it_says_so(copy, fresh, monkey
     assert "exits are off, since none saves time" in certificate.notes[0]
 
 
+def test_levers_can_be_left_unused(copy, fresh):
+    certificate = again(copy, fresh, without=["exits", "screen"], tolerance=0.5)
+    assert (certificate.precision, certificate.exits) == ("int8", ())
+    assert not open_bundle(copy).target("cpu")[0].screen
+    assert not any("exits" in note for note in certificate.notes)
+
+
 def test_a_row_that_changes_with_its_batch_counts_its_worse_loss(copy, fresh, monkeypatch):
     decode = Workbench.decode
 
-    def unsteady(bench, candidate, rows, step, batch_size=32):
-        swapped = batch_size == 1 and candidate != REFERENCE
-        return decode(bench, RECKLESS if swapped else candidate, rows, step, batch_size)
+    def unsteady(bench, plan, rows, step, batch_size=32):
+        swapped = batch_size == 1 and plan != ORIGINAL
+        return decode(bench, RECKLESS if swapped else plan, rows, step, batch_size)
 
-    monkeypatch.setattr(search.Search, "path", lambda _: [SAFE])
+    fix_path(monkeypatch, SAFE)
     monkeypatch.setattr(Workbench, "decode", unsteady)
     assert not again(copy, fresh).certified
     lenient = again(copy, fresh, tolerance=0.95)

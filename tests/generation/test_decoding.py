@@ -1,14 +1,12 @@
 """The graphs and the loop against transformers, on tiny random models."""
 
-from dataclasses import replace
-
 import numpy as np
 import onnx
 import pytest
 import torch
 
 import offramp
-from offramp.calibrate.generation.workbench import Candidate
+from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.export.generation.forcing import decoder_layers, forced
 from offramp.graphs.generation.spec import GeneratorSpec
 from offramp.runtime.bundle import open_bundle
@@ -73,7 +71,7 @@ def test_skipped_layers_get_keys_and_values_from_the_exit_state(
     bench, (built, _) = bench_of(export.bundle), tiny_generators.load(export.checkpoint)
     monkeypatch.setattr(loop, "leaves", lambda confidence, _: rng.random(len(confidence)) < 0.45)
     monkeypatch.setattr(packed, "FIRST_CAPACITY", 4)
-    decoder = bench.load(bench.policy(Candidate(exits=exits, measure="classifier", threshold=0.5)))
+    decoder = bench.load(bench.policy(ORIGINAL.with_exits(dict.fromkeys(exits, 0.5), "classifier")))
     rows = encoded(bench)
     choices, states = [[] for _ in rows], [[] for _ in rows]
     for step in decoder.steps(rows, 30):
@@ -102,11 +100,11 @@ def test_skipped_layers_get_keys_and_values_from_the_exit_state(
 def test_each_row_of_a_batch_exits_as_it_would_alone(variant, measure, plain, bench_of):
     bench = bench_of(plain(variant).bundle)
     rows = encoded(bench)
-    never = bench.policy(Candidate(exits=EVERY_EXIT, measure=measure, threshold=NEVER))
+    never = bench.policy(ORIGINAL.with_exits(dict.fromkeys(EVERY_EXIT, NEVER), measure))
     seen = [s.outputs[1][measure] for s in bench.load(never).steps(rows, 12) if s.outputs]
     threshold = float(np.median(np.concatenate(seen))) + 1e-4
-    candidate = Candidate(screen=True, exits=EVERY_EXIT, measure=measure, threshold=threshold)
-    decoder = bench.load(bench.policy(candidate))
+    plan = Plan(screen=True).with_exits(dict.fromkeys(EVERY_EXIT, threshold), measure)
+    decoder = bench.load(bench.policy(plan))
     alone, batched = ([(r.tokens, r.depths) for r in decoder.run(rows, n, 20)] for n in (1, 12))
     assert alone == batched
     assert len({depth for _, depths in alone for depth in depths}) > 1
@@ -116,11 +114,13 @@ def test_each_row_of_a_batch_exits_as_it_would_alone(variant, measure, plain, be
 def test_attention_gives_a_row_the_same_bits_beside_any_other(variant, plain, bench_of):
     """In 8 bits, a difference in the last bit grows until it changes a text."""
     bench = bench_of(plain(variant).bundle)
-    candidate = Candidate("int8-rows", exits=(1, 2), measure="saturation", threshold=NEVER)
-    rows, every = encoded(bench), bench.load(bench.policy(candidate))
+    plan = Plan("int8-rows").with_exits(dict.fromkeys((1, 2), NEVER), "saturation")
+    rows, every = encoded(bench), bench.load(bench.policy(plan))
     seen = [step.outputs[1]["saturation"] for step in every.steps(rows, 12) if step.outputs]
     decoder = bench.load(
-        bench.policy(replace(candidate, threshold=np.median(np.concatenate(seen))))
+        bench.policy(
+            plan.with_exits(dict.fromkeys((1, 2), np.median(np.concatenate(seen))), plan.measure)
+        )
     )
 
     def states(batch):
@@ -138,8 +138,8 @@ def test_attention_gives_a_row_the_same_bits_beside_any_other(variant, plain, be
 def test_the_measures_are_calms(plain, bench_of):
     export = plain("llama")
     bench, (built, _) = bench_of(export.bundle), tiny_generators.load(export.checkpoint)
-    candidate = Candidate(exits=EVERY_EXIT, measure="softmax", threshold=NEVER)
-    decoder = bench.load(bench.policy(candidate, ["saturation"]))
+    plan = ORIGINAL.with_exits(dict.fromkeys(EVERY_EXIT, NEVER), "softmax")
+    decoder = bench.load(bench.policy(plan, ["saturation"]))
     first, second, *_ = list(decoder.steps(encoded(bench), 2))[1].outputs
     hidden = [torch.tensor(outputs["hidden"]) for outputs in (first, second)]
     np.testing.assert_allclose(second["saturation"], torch.cosine_similarity(*hidden), atol=1e-5)
@@ -151,8 +151,8 @@ def test_the_measures_are_calms(plain, bench_of):
 def test_a_decaying_threshold_opens_an_exit_later_in_the_text(plain, bench_of, monkeypatch):
     bench, asked = bench_of(plain("t5").bundle), []
     monkeypatch.setattr(loop, "leaves", lambda c, limit: asked.append(limit) or c > NEVER)
-    candidate = Candidate(exits=(2,), measure="classifier", threshold=0.5, decay=4.0)
-    list(bench.load(bench.policy(candidate)).steps(encoded(bench), 7))
+    plan = ORIGINAL.with_exits({2: 0.5}, "classifier", decay=4.0)
+    list(bench.load(bench.policy(plan)).steps(encoded(bench), 7))
     assert asked == pytest.approx(0.45 + 0.1 * np.exp(-4 * np.arange(7) / 12))
 
 
@@ -161,10 +161,12 @@ def test_a_decaying_threshold_opens_an_exit_later_in_the_text(plain, bench_of, m
 def test_8_bits_and_the_screen_stay_near_fp32(variant, precision, plain, bench_of):
     bench = bench_of(plain(variant).bundle)
     rows = encoded(bench, tiny.texts(60, seed=3))
-    rounded = Candidate(
-        precision, precision if bench.info.start_token is not None else "fp32", True
+    rounded = Plan(
+        precision,
+        encoder_precision="fp32" if bench.info.start_token is None else precision,
+        screen=True,
     )
-    exact, near = (bench.load(bench.policy(c)).run(rows, 16, 1) for c in (Candidate(), rounded))
+    exact, near = (bench.load(bench.policy(c)).run(rows, 16, 1) for c in (ORIGINAL, rounded))
     ours, theirs = (np.array([row.scores[0] for row in side]) for side in (near, exact))
     assert 0 < np.median(np.abs(ours - theirs)) < 0.1 * np.abs(theirs).mean()
 

@@ -6,7 +6,7 @@ import torch
 import offramp
 from offramp import OfframpError
 from offramp.calibrate.generation import replay
-from offramp.calibrate.generation.workbench import Candidate
+from offramp.calibrate.plan import ORIGINAL
 from offramp.export.generation import families
 from offramp.export.generation.model import exit_depths
 from offramp.export.job import export
@@ -50,7 +50,7 @@ def test_long_input_is_cut_where_the_model_needs_it_least(plain):
 def test_adapters_learn_and_classifiers_know_when(translator, bench_of):
     bench = bench_of(translator.bundle)
     rows = [bench.prompter.encode(Text(text)) for text in FRESH]
-    trace = replay.record(bench, Candidate(), (1, 2, 3), rows)
+    trace = replay.record(bench, ORIGINAL, (1, 2, 3), rows)
     assert trace.wrong[:, 1].mean() < 0.2 < trace.wrong[:, 0].mean()
     for measure in ("softmax", "classifier"):
         confidence, wrong = trace.confidence[measure][:, 0], trace.wrong[:, 0]
@@ -64,7 +64,7 @@ def test_finetuning_changes_the_served_decoder_and_not_the_reference(exported, b
     assert original.vocabulary == tuned.vocabulary
     assert all(a != b for a, b in zip(original.decoder.blocks, tuned.decoder.blocks, strict=True))
     rows = [bench.prompter.encode(Text(text)) for text in FRESH[:8]]
-    with_exits = bench.policy(Candidate(exits=(2,), measure="classifier", threshold=2.0))
+    with_exits = bench.policy(ORIGINAL.with_exits({2: 2.0}, "classifier"))
     scores = [bench.load(p).run(rows, 8, 1)[0].scores for p in (with_exits, bench.bundle.reference)]
     assert scores[0] != pytest.approx(scores[1], abs=1e-4)
 

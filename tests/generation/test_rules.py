@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import offramp
-from offramp.calibrate.generation.workbench import Candidate
+from offramp.calibrate.plan import Plan
 from offramp.runtime.generation.rules import History, masks
 from offramp.runtime.generation.schema import Rules
 from offramp.runtime.inputs import Text
@@ -74,9 +74,9 @@ def test_they_hold_in_the_reference(variant, generation, ignored, exported, caps
 def test_they_hold_at_an_exit_and_through_the_screen(measure, exported, bench_of):
     rules = SUMMARY | {"suppress_tokens": list(range(6, 100)), "begin_suppress_tokens": None}
     bench = bench_of(exported("bart", checkpoint={"generation": rules}).bundle)
-    candidate = Candidate("int8", "int8", True, (1, 3), measure, 0.3)
+    plan = Plan("int8", encoder_precision="int8", screen=True).with_exits({1: 0.3, 3: 0.3}, measure)
     rows = [bench.prompter.encode(Text(text)) for text in TEXTS]
-    decoded = bench.load(bench.policy(candidate)).run(rows, 4, 12)
+    decoded = bench.load(bench.policy(plan)).run(rows, 4, 12)
     assert min(depth for row in decoded for depth in row.depths) < tiny_generators.LAYERS
     for row in decoded:
         pairs = list(zip([1, *row.tokens], row.tokens, strict=False))

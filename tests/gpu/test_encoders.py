@@ -7,19 +7,18 @@ import numpy as np
 import pytest
 
 import offramp
-from offramp.calibrate import bucketed, timing
+from offramp.calibrate.encoder.trials import EncoderTrials
+from offramp.calibrate.encoder.workbench import Workbench
 from offramp.calibrate.evaluate import evaluate
 from offramp.calibrate.job import calibrate
-from offramp.calibrate.judge import depths_of
-from offramp.calibrate.search import Candidate
+from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.settings import Settings
-from offramp.calibrate.workbench import Workbench
+from offramp.data.rows import read_rows
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.gpu.encoder import PaddedBatch
 from offramp.runtime.inputs import Text
 from offramp.runtime.loop import NEVER
-from offramp.runtime.tasks import Item
 from tests import tiny
 from tests.gpu.conftest import on_one_host
 from tests.gpu.host import host
@@ -42,7 +41,7 @@ def rows(benches):
 def exits(benches, rows):
     """Each lets about a third of the rows go, and lies in the widest gap between two of them."""
     thresholds = {}
-    for depth, head in enumerate(benches[1].every_head("fp32").trace(rows, 32)[:-1], 1):
+    for depth, head in enumerate(benches[1].every_head(Plan("fp32")).trace(rows, 32)[:-1], 1):
         near = np.sort(head["confidence"])[80:120]
         at = np.diff(near).argmax()
         thresholds[depth] = float(near[at : at + 2].mean())
@@ -61,7 +60,7 @@ def test_the_full_model_matches_transformers(backend, task, request):
 @pytest.mark.parametrize("batch_size", [1, 3, 32, 100])
 def test_rows_leave_as_on_the_cpu_while_the_batch_shrinks(benches, rows, exits, batch_size):
     ours, theirs = (
-        b.load(b.policy(Candidate("fp32", exits))).run(rows, batch_size) for b in benches
+        b.load(b.policy(Plan("fp32").with_exits(exits))).run(rows, batch_size) for b in benches
     )
     assert ours.depths.tolist() == theirs.depths.tolist()
     assert set(ours.depths) == {1, 2, 3, 4}
@@ -70,8 +69,8 @@ def test_rows_leave_as_on_the_cpu_while_the_batch_shrinks(benches, rows, exits, 
 
 def test_fp16_stays_near_fp32_in_every_bucket(benches, rows, exits):
     bench, cpu = benches
-    chain = bench.load(bench.policy(Candidate("fp16", exits)))
-    exact = cpu.load(cpu.policy(Candidate("fp32", exits))).run(rows, 32)
+    chain = bench.load(bench.policy(Plan("fp16").with_exits(exits)))
+    exact = cpu.load(cpu.policy(Plan("fp32").with_exits(exits))).run(rows, 32)
     for size in bench.backend.row_buckets:
         found = chain.run(rows, size, least_rows=size)
         assert (same := found.depths == exact.depths).mean() > 0.85
@@ -79,15 +78,15 @@ def test_fp16_stays_near_fp32_in_every_bucket(benches, rows, exits):
 
 
 def test_layers_and_heads_chain_one_by_one(benches, rows):
-    ours, theirs = (bench.every_head("fp32").trace(rows, 16) for bench in benches)
-    assert len(benches[0].every_head("fp32").stages) == 2 * tiny.LAYERS
+    ours, theirs = (bench.every_head(Plan("fp32")).trace(rows, 16) for bench in benches)
+    assert len(benches[0].every_head(Plan("fp32")).stages) == 2 * tiny.LAYERS
     for found, expected in zip(ours, theirs, strict=True):
         for name in expected:
             np.testing.assert_allclose(found[name], expected[name], atol=2e-3)
 
 
 def test_threads_get_their_own_answers(benches, rows, exits):
-    chain = benches[0].load(benches[0].policy(Candidate("fp32", exits)))
+    chain = benches[0].load(benches[0].policy(Plan("fp32").with_exits(exits)))
     parts = [rows[i::6] for i in range(6)]
     serial = [chain.run(part, 8).logits.tobytes() for part in parts]
     with ThreadPoolExecutor(6) as pool:
@@ -96,7 +95,7 @@ def test_threads_get_their_own_answers(benches, rows, exits):
 
 def test_memory_is_steady_and_given_back(benches, rows, exits):
     bench, device = benches[0], benches[0].backend.device()
-    chain = bench.load(bench.policy(Candidate("fp16", exits)))
+    chain = bench.load(bench.policy(Plan("fp16").with_exits(exits)))
 
     def free_after_serving():
         for size in (1, 5, 32):
@@ -114,7 +113,7 @@ def test_only_confidences_and_answers_come_back(benches, rows):
     bench = benches[0]
     if bench.backend.device is not host:
         pytest.skip("copies are counted on the host")
-    chain = bench.load(bench.policy(Candidate("fp32", {1: NEVER, 3: NEVER})))
+    chain = bench.load(bench.policy(Plan("fp32").with_exits({1: NEVER, 3: NEVER})))
     before = host().traffic.copy()
     chain.run([row for row in rows if len(row.ids) <= 32][:32], 32)
     used = host().traffic - before
@@ -122,23 +121,6 @@ def test_only_confidences_and_answers_come_back(benches, rows):
     assert used["bytes_up"] + used["bytes_down"] < 32 * 32 * 32 * 4 / 8  # an eighth of one state
 
 
-@pytest.fixture
-def by_depth(monkeypatch):
-    """In place of the clock, for the reason in `fixed_costs`."""
-
-    def gain(bench, candidate, rival, rows):
-        ours, theirs = (
-            depths_of(bench.run(bench.load(bench.policy(c)), rows, 32)).mean()
-            * int(c.precision[2:])
-            for c in (candidate, rival)
-        )
-        return theirs / ours
-
-    monkeypatch.setattr(timing, "gain", gain)
-    monkeypatch.setattr(timing, "SPEED_TOKENS", 10)
-
-
-@pytest.mark.usefixtures("by_depth")
 @on_one_host
 def test_each_backend_has_its_own_certificate(backend, classifier, bundle, tmp_path):
     with pytest.raises(offramp.OfframpError, match=f"calibrate .* --backend {backend}"):
@@ -158,7 +140,6 @@ def test_each_backend_has_its_own_certificate(backend, classifier, bundle, tmp_p
     assert {path.name for path in opened.folder.iterdir()} == set(opened.manifest.files)
 
 
-@pytest.mark.usefixtures("by_depth")
 @on_one_host
 def test_a_conformal_method_certifies_there_too(backend, classifier, bundle):
     found = calibrate(bundle, classifier.data, None, {}, backend=backend, method="shared")
@@ -169,18 +150,20 @@ def test_a_conformal_method_certifies_there_too(backend, classifier, bundle):
 
 @pytest.mark.parametrize("bucket", BACKENDS["cuda"].row_buckets)
 @on_one_host
-def test_a_row_counts_its_worst_loss_over_the_buckets(benches, rows, bucket, monkeypatch):
+def test_a_row_counts_its_worst_loss_over_the_buckets(benches, bucket, monkeypatch):
     run = PaddedBatch.run
 
     def wrong_in_one_bucket(batch, graph):
         sign = -1 if batch._sizes["rows"] == bucket else 1
         return {"logits": sign * run(batch, graph)["logits"]}
 
-    bench, some = benches[0], rows[:20]
-    original = bench.original([Item([row]) for row in some])
-    assert not bucketed._serve(bench, Candidate("fp32", {}), original).losses.any()
+    def losses():
+        (found,) = EncoderTrials(benches[0], list(read_rows(TEXTS[:20], {})), "").losses(ORIGINAL)
+        return found
+
+    assert not losses().any()
     monkeypatch.setattr(PaddedBatch, "run", wrong_in_one_bucket)
-    assert bucketed._serve(bench, Candidate("fp32", {}), original).losses.all()
+    assert losses().all()
 
 
 def test_a_build_that_computes_something_else_is_refused(backend, classifier, monkeypatch):

@@ -7,8 +7,9 @@ import pytest
 
 import offramp
 from offramp.calibrate.evaluate import evaluate
-from offramp.calibrate.generation.workbench import Candidate, Workbench
+from offramp.calibrate.generation.workbench import Workbench
 from offramp.calibrate.job import calibrate
+from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.settings import Settings
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import open_bundle
@@ -58,13 +59,13 @@ def test_skipped_layers_are_filled_as_on_the_cpu(
     variant, exits, share, plain, benches_of, monkeypatch
 ):
     """At the higher share, a stage is skipped for longer than one pass can make up."""
-    candidate = Candidate(exits=exits, measure="classifier", threshold=0.5)
+    plan = ORIGINAL.with_exits(dict.fromkeys(exits, 0.5), "classifier")
 
     def decode(bench, count):
         rng = np.random.default_rng(0)
         monkeypatch.setattr(loop, "leaves", lambda found, _: rng.random(len(found)) < share)
         rows = sorted(encoded(bench), key=lambda row: -len(row.ids))[:count]  # one seating on both
-        return bench.load(bench.policy(candidate)).run(rows, count, 60)
+        return bench.load(bench.policy(plan)).run(rows, count, 60)
 
     benches = benches_of(plain(variant))
     for count in (1, 2, 11):
@@ -78,12 +79,12 @@ def test_skipped_layers_are_filled_as_on_the_cpu(
 def test_tokens_leave_as_on_the_cpu_at_any_batch_size(variant, measure, plain, benches_of):
     bench, cpu = benches_of(plain(variant))
     rows = encoded(bench)
-    never = cpu.load(cpu.policy(Candidate(exits=(1, 3), measure=measure, threshold=NEVER)))
+    never = cpu.load(cpu.policy(ORIGINAL.with_exits(dict.fromkeys((1, 3), NEVER), measure)))
     seen = np.concatenate([s.outputs[1][measure] for s in never.steps(rows, 12) if s.outputs])
-    candidate = Candidate(exits=(1, 3), measure=measure, threshold=float(np.median(seen)) + 1e-4)
-    expected = cpu.load(cpu.policy(candidate)).run(rows, 12, 12)
+    plan = ORIGINAL.with_exits(dict.fromkeys((1, 3), float(np.median(seen)) + 1e-4), measure)
+    expected = cpu.load(cpu.policy(plan)).run(rows, 12, 12)
     assert len({depth for row in expected for depth in row.depths}) > 1
-    decoder = bench.load(bench.policy(candidate))
+    decoder = bench.load(bench.policy(plan))
     for batch_size in (1, 5, 12):
         assert_same(decoder.run(rows, batch_size, 12), expected)
 
@@ -92,7 +93,7 @@ def test_tokens_leave_as_on_the_cpu_at_any_batch_size(variant, measure, plain, b
 def test_fp16_stays_near_fp32(variant, plain, benches_of):
     bench, cpu = benches_of(plain(variant))
     rows = encoded(bench, tiny.texts(30, seed=3))
-    narrow = Candidate("fp16", "fp32" if bench.info.start_token is None else "fp16")
+    narrow = Plan("fp16", encoder_precision="fp32" if bench.info.start_token is None else "fp16")
     near, exact = bench.load(bench.policy(narrow)).run(rows, 16, 4), cpu.original(rows, "")
     ours, theirs = (np.array([row.scores[0] for row in side]) for side in (near, exact))
     assert 0 < np.median(np.abs(ours - theirs)) < 0.02 * np.abs(theirs).mean()
@@ -131,7 +132,7 @@ def test_the_cache_never_comes_to_the_host(plain, benches_of):
     bench, _ = benches_of(plain("t5"))
     if bench.backend.device is not host:
         pytest.skip("copies are counted on the host")
-    policy = bench.policy(Candidate(exits=(2,), measure="classifier", threshold=NEVER))
+    policy = bench.policy(ORIGINAL.with_exits({2: NEVER}, "classifier"))
     decoder, before = bench.load(policy), host().traffic.copy()
     steps = len(list(decoder.steps(encoded(bench), 12)))
     used = host().traffic - before

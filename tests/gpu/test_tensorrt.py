@@ -9,11 +9,11 @@ import onnx
 import pytest
 
 import offramp.api
-from offramp.calibrate import timing
 from offramp.calibrate.build import build
-from offramp.calibrate.generation.workbench import Candidate, Workbench
+from offramp.calibrate.generation.workbench import Workbench
 from offramp.calibrate.job import calibrate
 from offramp.calibrate.parts import parts
+from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.export.generation.families import GENERATORS
 from offramp.export.job import export
@@ -136,7 +136,7 @@ def test_a_generators_merged_stages_build(variant, exported, copied):
     rules = {"repetition_penalty": 1.2, "no_repeat_ngram_size": 2}
     bundle = open_bundle(exported(variant, checkpoint={"generation": rules}).bundle)
     bench = Workbench(bundle, Settings(backend="tensorrt"))
-    exits = Candidate("fp16", exits=(2,), measure="saturation", threshold=0.5)
+    exits = Plan("fp16").with_exits({2: 0.5}, "saturation")
     for name in {*bench.policy(exits).graphs, *bench.reference.graphs}:
         built(bundle, (bundle.folder / name).read_bytes())
 
@@ -222,9 +222,7 @@ def test_build_makes_every_layer_and_head_of_any_released_bundle(command, tmp_pa
 def test_build_makes_the_stages_that_are_served(classifier, bundle, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:  # the same graphs, certified on the host
         patch.setitem(BACKENDS, "tensorrt", host.backend("plain"))
-        patch.setattr(timing, "gain", lambda *_: 2)
-        patch.setattr("offramp.calibrate.search.SHORTLISTED", (0.3,))
-        patch.setattr(timing, "SPEED_TOKENS", 10)
+        patch.setattr("offramp.calibrate.levers.exits.SHORTLISTED", (0.3,))
         found = calibrate(bundle, classifier.data, None, {}, backend="tensorrt", precision="fp16")
     names = [path.name for path in build(bundle, cache_dir=tmp_path / "plans")]
     assert len(names) == len(found.exits) + 1 > 1

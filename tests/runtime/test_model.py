@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import offramp
 from offramp import OfframpError
-from offramp.calibrate.search import Candidate
+from offramp.calibrate.encoder.workbench import Workbench
+from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
-from offramp.calibrate.workbench import Workbench
 from offramp.runtime.batches import LEAST_TOKENS, PADDED, PackedBatch, batches
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.cpu import CpuEngine
@@ -39,9 +39,9 @@ def outcomes(results):
 def test_a_row_does_not_depend_on_its_neighbours(bundle):
     bench = Workbench(open_bundle(bundle), Settings(threads=2))
     rows = [bench.task.tokenizer.encode(Text(text)) for text in TEXTS]
-    heads = bench.every_head("int8").trace(rows, 16)[:-1]
+    heads = bench.every_head(Plan("int8")).trace(rows, 16)[:-1]
     exits = {n: float(np.quantile(x["confidence"], 0.6)) for n, x in enumerate(heads, 1)}
-    predictor = bench.predictor(bench.policy(Candidate("int8", exits)))
+    predictor = bench.worker(bench.policy(Plan("int8").with_exits(exits)))
 
     def predict(texts, batch_size=32):
         return predictor.predict(list(map(Text, texts)), batch_size)

@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 
 import offramp
 from offramp import OfframpError, OfframpWarning, api
-from offramp.calibrate.judge import depths_of
-from offramp.calibrate.search import Candidate
+from offramp.calibrate.encoder.judge import depths_of
+from offramp.calibrate.encoder.trials import EncoderTrials
+from offramp.calibrate.encoder.workbench import Workbench
+from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.settings import Settings
-from offramp.calibrate.workbench import Workbench
+from offramp.data.row import Row
 from offramp.profile.job import profile
 from offramp.runtime import batches
 from offramp.runtime.backends import BACKENDS
@@ -80,19 +82,18 @@ def test_the_replay_of_teams_is_what_is_served(copy, task, together, monkeypatch
     monkeypatch.setattr(batches, "MOST_TOGETHER", together)
     asked = Settings(threads=1, precision="fp32", top_k=2 if task == "reranking" else None)
     bench = Workbench(open_bundle(copy(task)), asked.for_task(task))
-    items = list(
-        map(bench.task.encode, parse_inputs(tiny_tasks.inputs(task, 80, 7), bench.bundle.info.kind))
-    )
-    recorded, judge = bench.record(items, "")
+    given = parse_inputs(tiny_tasks.inputs(task, 80, 7), bench.bundle.info.kind)
+    trials = EncoderTrials(bench, [Row(each, "") for each in given], "")
+    items, recorded, judge = trials.items, trials.recording(ORIGINAL), trials.judge
     for share in (0.2, 0.7):
-        threshold = float(np.nanquantile(recorded["fp32"].confidence, share)) - 1e-4
+        threshold = float(np.nanquantile(recorded.confidence, share)) - 1e-4
         chain = bench.load(
-            bench.policy(Candidate("fp32", exits := {1: threshold, 3: threshold / 2}))
+            bench.policy(Plan("fp32").with_exits(exits := {1: threshold, 3: threshold / 2}))
         )
         chain.runner.most_tokens = 64  # so that a team runs in slices
         served = bench.run(chain, items, 8)
-        assert depths_of(served).tolist() == recorded["fp32"].depths(exits).tolist()
-        assert judge.losses(served) == pytest.approx(recorded["fp32"].losses(exits))
+        assert depths_of(served).tolist() == recorded.depths(exits).tolist()
+        assert judge.losses(served) == pytest.approx(recorded.losses(exits))
         assert len(set(depths_of(served))) > 1
 
 
@@ -107,7 +108,7 @@ def test_padded_graphs_give_the_cpus_answers(copy, task, lowering, monkeypatch):
     )
     on_cpu, padded = (
         answers(
-            x.predictor(x.policy(Candidate("fp32", exits))).predict(
+            x.worker(x.policy(Plan("fp32").with_exits(exits))).predict(
                 parse_inputs(inputs, bundle.info.kind), 8
             )
         )

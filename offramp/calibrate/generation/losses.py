@@ -26,12 +26,12 @@ class Judge:
         self._distance, self._originals, self._references = distance, originals, references
         self._known: dict[tuple[int, str | None], float] = {}  # a user's distance may be slow
 
-    def losses(self, served: Sequence[str | None]) -> Array:
+    def losses(self, served: Sequence[str | None], first_row: int = 0) -> Array:
         """None stands for an output that was not finite."""
-        for key in enumerate(served):
+        for key in (keys := list(enumerate(served, first_row))):
             if key not in self._known:
                 self._known[key] = self._loss(*key)
-        return np.array([self._known[key] for key in enumerate(served)])
+        return np.array([self._known[key] for key in keys])
 
     def _loss(self, row: int, text: str | None) -> float:
         original = self._originals[row]

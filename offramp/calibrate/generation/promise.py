@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from offramp.calibrate.generation.workbench import REFERENCE, Candidate
+from offramp.calibrate.plan import ORIGINAL
 from offramp.calibrate.promise import covered_inputs, percent
 from offramp.calibrate.settings import Settings
+from offramp.calibrate.trials import Served
 from offramp.data.splits import Splits
 from offramp.runtime.generation.distances import Distance
 from offramp.runtime.generation.loop import Decoded
@@ -28,17 +29,13 @@ def promise(settings: Settings, distance: Distance, splits: Splits) -> str:
 
 
 def notes(
-    info: GeneratorInfo,
-    served: Candidate,
-    exits_pay: bool,
-    batch_dependent: bool,
-    originals: Sequence[Decoded],
+    info: GeneratorInfo, settings: Settings, served: Served, originals: Sequence[Decoded]
 ) -> tuple[str, ...]:
     found = []
-    if served != REFERENCE and not served.exits:
+    if served.plan != ORIGINAL and not served.plan.exits and "exits" not in settings.without:
         why = (
             "none that saves time passed the test"
-            if exits_pay
+            if served.exits_tried
             else "none saves time at a loss that the calibration rows could certify"
         )
         found.append(f"exits are off, since {why}; every token runs all layers")
@@ -46,7 +43,7 @@ def notes(
         found.append(
             f"the reference is the checkpoint's greedy output, without {', '.join(info.ignored)}"
         )
-    if batch_dependent:
+    if served.run.batch_dependent:
         found.append(
             "on this machine a text can change with its batch, so only batch size 1 is covered; "
             "the one batching that was tried passed too"

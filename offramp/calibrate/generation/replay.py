@@ -4,14 +4,15 @@ An exit changes the cache and the later tokens, so nothing here is evidence. It 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations, product
 from typing import NamedTuple
 
 import numpy as np
 
 from offramp.calibrate.generation.timing import Costs
-from offramp.calibrate.generation.workbench import BATCH_SIZE, Candidate, Workbench
+from offramp.calibrate.generation.workbench import BATCH_SIZE, Workbench
+from offramp.calibrate.plan import Plan
 from offramp.progress import bar
 from offramp.runtime.engine import Array
 from offramp.runtime.generation.decay import decayed
@@ -41,13 +42,11 @@ class Trace:
 class Option(NamedTuple):
     time: float
     harm: float  # wrong tokens a row, each weighed by the share of the text that it can change
-    candidate: Candidate
+    plan: Plan
 
 
-def record(
-    bench: Workbench, base: Candidate, depths: tuple[int, ...], rows: Sequence[Tokens]
-) -> Trace:
-    every = replace(base, exits=depths, measure="softmax", threshold=NEVER)
+def record(bench: Workbench, base: Plan, depths: tuple[int, ...], rows: Sequence[Tokens]) -> Trace:
+    every = base.with_exits(dict.fromkeys(depths, NEVER), "softmax")
     decoder = bench.load(bench.policy(every, MEASURES), remember=True)
     found: dict[str, list[Array]] = {name: [] for name in (*MEASURES, "wrong")}
     lengths, owners, generated = np.zeros(len(rows), int), [], []
@@ -82,7 +81,7 @@ def frontier(options: Iterable[Option]) -> list[Option]:
 
 def options(
     trace: Trace,
-    base: Candidate,
+    base: Plan,
     measure: str,
     decays: Sequence[float | None],
     costs: Costs,
@@ -108,8 +107,5 @@ def options(
                 change -= left * (layers - trace.depths[column]) * costs.layer * (1 - FILL)
                 harm += harms[column] @ leaving
                 staying &= ~leaving
-            exits = tuple(trace.depths[column] for column in live)
-            candidate = replace(
-                base, exits=exits, measure=measure, threshold=threshold, decay=decay
-            )
-            yield Option(costs.whole + change / trace.tokens, harm / trace.rows, candidate)
+            plan = base.with_exits({trace.depths[n]: threshold for n in live}, measure, decay)
+            yield Option(costs.whole + change / trace.tokens, harm / trace.rows, plan)

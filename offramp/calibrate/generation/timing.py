@@ -1,13 +1,14 @@
 """Milliseconds a generated token, on the user's rows. Rivals take turns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
-from offramp.calibrate.generation.workbench import Candidate, Workbench
+from offramp.calibrate.generation.workbench import Workbench
+from offramp.calibrate.plan import Plan
 from offramp.calibrate.timing import ROUNDS, interleaved, sample_factor
 from offramp.runtime.generation.loop import Decoded, Decoder
 from offramp.runtime.loop import NEVER
@@ -45,16 +46,16 @@ class Stopwatch:
         count = max(FEWEST_ROWS, int(np.searchsorted(work, tokens * sample_factor(bench.backend))))
         self._rows = rows[: -(-count // batch_size) * batch_size]
 
-    def times(self, candidates: Sequence[Candidate], step: str) -> dict[Candidate, float]:
+    def times(self, plans: Sequence[Plan], step: str) -> dict[Plan, float]:
         most = self._bench.info.max_new_tokens
-        found = self._measure({c: (self._load(c), most) for c in candidates}, step)
-        return {candidate: ms / tokens for candidate, (ms, tokens) in found.items()}
+        found = self._measure({c: (self._load(c), most) for c in plans}, step)
+        return {plan: ms / tokens for plan, (ms, tokens) in found.items()}
 
-    def costs(self, base: Candidate, depths: tuple[int, ...]) -> Costs:
+    def costs(self, base: Plan, depths: tuple[int, ...]) -> Costs:
         info, whole = self._bench.info, self._load(base)
         runs = {"whole": (whole, info.max_new_tokens), "first": (whole, 1)}
         for measure in ("classifier", "softmax"):
-            split = replace(base, exits=depths, measure=measure, threshold=NEVER)
+            split = base.with_exits(dict.fromkeys(depths, NEVER), measure)
             runs[measure] = (self._load(split), info.max_new_tokens)
         found = self._measure(runs, "Timing layers and heads")
         ms = {name: total / tokens for name, (total, tokens) in found.items()}
@@ -66,8 +67,8 @@ class Stopwatch:
         head = max((ms["classifier"] - ms["whole"]) / len(depths), least)
         return Costs(ms["whole"], (step - vocabulary) / info.num_layers, head, vocabulary)
 
-    def _load(self, candidate: Candidate) -> Decoder:
-        return self._bench.load(self._bench.policy(candidate))
+    def _load(self, plan: Plan) -> Decoder:
+        return self._bench.load(self._bench.policy(plan))
 
     def _measure(
         self, runs: Mapping[K, tuple[Decoder, int]], step: str

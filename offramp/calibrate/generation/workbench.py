@@ -1,15 +1,14 @@
-"""Builds any configuration of a generator as real engines, and decodes with it."""
+"""Builds any plan for a generator as real engines, and decodes with it."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
-
 from offramp import store
-from offramp.calibrate.generation.losses import Judge, texts_of
+from offramp.calibrate.generation.losses import texts_of
+from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.settings import Settings
 from offramp.graphs.generation.spec import Exits, GeneratorSpec
 from offramp.graphs.lowerings import generator_graphs, stored
@@ -20,7 +19,7 @@ from offramp.runtime.engine import Array, Binding, Engine
 from offramp.runtime.generation.loop import Decoded, Decoder
 from offramp.runtime.generation.prompts import Prompter
 from offramp.runtime.generation.schema import DecodingPolicy
-from offramp.runtime.generation.writer import prompter_of
+from offramp.runtime.generation.writer import Writer, prompter_of
 from offramp.runtime.schema import Stage
 from offramp.runtime.tokenizer import Tokens
 from offramp.runtime.workers import thread_count
@@ -29,42 +28,12 @@ BATCH_SIZE = 32
 REMEMBERED_BYTES = 1 << 30
 
 
-@dataclass(frozen=True)
-class Candidate:
-    precision: str = "fp32"
-    encoder_precision: str = "fp32"
-    screen: bool = False
-    exits: tuple[int, ...] = ()
-    measure: str | None = None
-    threshold: float | None = None
-    decay: float | None = None
-
-    @classmethod
-    def of(cls, policy: DecodingPolicy) -> "Candidate":
-        exits = tuple(stage.depth for stage in policy.stages[:-1])
-        precisions = policy.precision, policy.encoder_precision or "fp32"
-        threshold = policy.stages[0].threshold
-        return cls(*precisions, policy.screen, exits, policy.measure, threshold, policy.decay)
-
-    @property
-    def without_exits(self) -> "Candidate":
-        return Candidate(self.precision, self.encoder_precision, self.screen)
-
-    @property
-    def precision_only(self) -> "Candidate":
-        return replace(self.without_exits, screen=False)
-
-    def __str__(self) -> str:
-        parts = [self.precision]
-        parts += [f"{self.encoder_precision} encoder"] * (self.encoder_precision != "fp32")
-        parts += ["screen"] * self.screen
-        if self.exits:
-            decay = "" if self.decay is None else " with decay"
-            parts += [f"{self.measure} above {self.threshold:g}{decay} at {list(self.exits)}"]
-        return ", ".join(parts)
-
-
-REFERENCE = Candidate()
+def plan_of(policy: DecodingPolicy) -> Plan:
+    exits = {stage.depth: stage.threshold for stage in policy.stages if stage.threshold is not None}
+    base = Plan(
+        policy.precision, encoder_precision=policy.encoder_precision or "fp32", screen=policy.screen
+    )
+    return base.with_exits(exits, policy.measure, policy.decay)
 
 
 class Workbench:
@@ -79,43 +48,40 @@ class Workbench:
         self._memories: dict[tuple[str, bytes, bytes], dict[str, Array]] = {}
 
     def policy(
-        self, candidate: Candidate, measures: Collection[str] = (), layered: bool = False
+        self, plan: Plan, measures: Collection[str] = (), layered: bool = False
     ) -> DecodingPolicy:
-        """Write a candidate's graphs, one a layer if `layered`. Its heads also give `measures`."""
-        if candidate == REFERENCE and not layered:
+        """Write a plan's graphs, one a layer if `layered`. Its heads also give `measures`."""
+        if plan == ORIGINAL and not layered:
             return self.reference
         with self.bundle.using_specs():
-            return self._written(candidate, measures, layered)
+            return self._written(plan, measures, layered)
 
-    def _written(
-        self, candidate: Candidate, measures: Collection[str], layered: bool
-    ) -> DecodingPolicy:
-        precision, rules, screen = candidate.precision, self.info.rules, candidate.screen
+    def _written(self, plan: Plan, measures: Collection[str], layered: bool) -> DecodingPolicy:
+        precision, rules, screen = plan.precision, self.info.rules, plan.screen
         # A fine-tuned decoder is only worth its drift where it has exits.
-        tuned = self.info.finetuned and bool(candidate.exits)
+        tuned = self.info.finetuned and bool(plan.exits)
         spec = self.specs["finetuned." * tuned + stored(precision)]
         graphs = generator_graphs(self.backend.lowering, precision, self.info)
 
         def put(stem: str, graph: bytes) -> str:
             return store.put(self.bundle.folder, f"{stem}.*.onnx", graph)
 
-        stages, cuts = [], range(1, self.info.num_layers) if layered else candidate.exits
+        stages, cuts = [], range(1, self.info.num_layers) if layered else plan.depths
         for done, depth in pairwise([0, *cuts, self.info.num_layers]):
-            head = self.heads[stored(precision)][depth] if depth in candidate.exits else None
+            head = self.heads[stored(precision)][depth] if depth in plan.depths else None
             if cuts or layered:
-                wanted = {candidate.measure or "", *measures} if head else ()
+                wanted = {plan.measure or "", *measures} if head else ()
                 graph = graphs.stage_graph(spec, done, depth, head, wanted)
             else:
                 graph = graphs.whole_graph(spec, screen, rules)
             file = put(f"stage_{done + 1:02}-{depth:02}.{precision}", graph)
-            threshold = candidate.threshold if head else None
-            stages.append(Stage(graph=file, depth=depth, threshold=threshold))
+            stages.append(Stage(graph=file, depth=depth, threshold=plan.thresholds.get(depth)))
         fields: dict[str, Any] = {"stages": tuple(stages), "precision": precision, "screen": screen}
         if cuts or layered:
-            graph = graphs.vocabulary_graph(spec, screen, rules, candidate.measure == "softmax")
-            fields |= {"measure": candidate.measure, "decay": candidate.decay}
+            graph = graphs.vocabulary_graph(spec, screen, rules, plan.measure == "softmax")
+            fields |= {"measure": plan.measure, "decay": plan.decay}
             fields["vocabulary"] = put("vocabulary", graph)
-        if encoder := self.specs[stored(of_encoder := candidate.encoder_precision)].encoder:
+        if encoder := self.specs[stored(of_encoder := plan.encoder_precision)].encoder:
             fields["cross"] = put(f"cross.{precision}", graphs.cross_graph(spec.decoder))
             if of_encoder != "fp32":
                 graphs = generator_graphs(self.backend.lowering, of_encoder, self.info)
@@ -133,10 +99,13 @@ class Workbench:
             engine = self._engines.get(name)
             if engine is None:
                 engine = self._engines[name] = backend.open(self.bundle, self.threads, name)
-            keep = remember and name == policy.encoder and backend is CPU
+            keep = remember and name == policy.encoder and backend.on_host
             return _Remembering(engine, name, self._memories) if keep else engine
 
         return backend.decoder_of(self.bundle, policy, open_graph)
+
+    def worker(self, policy: DecodingPolicy) -> Writer:
+        return Writer(self.prompter, self.load(policy))
 
     def original(self, rows: Sequence[Tokens], step: str) -> list[Decoded]:
         """Always from the CPU's reference, which is the one that export checked."""
@@ -145,23 +114,21 @@ class Workbench:
             return decoder.run(rows, BATCH_SIZE, self.info.max_new_tokens, progress.update)
 
     def decode(
-        self, candidate: Candidate, rows: Sequence[Tokens], step: str, batch_size: int = BATCH_SIZE
+        self, plan: Plan, rows: Sequence[Tokens], step: str, batch_size: int = BATCH_SIZE
     ) -> list[Decoded]:
-        decoder = self.load(self.policy(candidate), remember=True)
-        with bar(f"{step}: {candidate}", len(rows)) as progress:
+        decoder = self.load(self.policy(plan), remember=True)
+        with bar(f"{step}: {plan}", len(rows)) as progress:
             return decoder.run(rows, batch_size, self.info.max_new_tokens, progress.update)
 
-    def judged(
-        self, candidate: Candidate, rows: Sequence[Tokens], judge: Judge, step: str
-    ) -> tuple[list[Decoded], Array]:
-        """Each row's loss: on a GPU, its worst over the batch buckets."""
-        decoder, most = self.load(self.policy(candidate), remember=True), self.info.max_new_tokens
-        sizes, worst = self.backend.row_buckets or (BATCH_SIZE,), np.zeros(len(rows))
-        with bar(f"{step}: {candidate}", len(sizes) * len(rows)) as progress:
+    def in_each_size(
+        self, plan: Plan, rows: Sequence[Tokens], step: str
+    ) -> Iterator[list[Decoded]]:
+        """Decodes the rows once or, on a GPU, once in each batch bucket."""
+        decoder, most = self.load(self.policy(plan), remember=True), self.info.max_new_tokens
+        sizes = self.backend.row_buckets or (BATCH_SIZE,)
+        with bar(f"{step}: {plan}", len(sizes) * len(rows)) as progress:
             for size in sizes:
-                decoded = decoder.run(rows, size, most, progress.update, least_rows=size)
-                worst = np.maximum(worst, judge.losses(self.texts(decoded)))
-        return decoded, worst
+                yield decoder.run(rows, size, most, progress.update, least_rows=size)
 
     def texts(self, decoded: Sequence[Decoded]) -> list[str | None]:
         return texts_of(self.prompter, decoded)

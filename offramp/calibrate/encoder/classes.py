@@ -1,9 +1,9 @@
 """Losses by the original's label, since an average can hide a rare class that is mostly wrong."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from offramp.calibrate.methods import Sample
 from offramp.calibrate.pvalues import binomial_interval
+from offramp.calibrate.sample import Sample
 from offramp.runtime.certificate import ClassLoss
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
@@ -12,16 +12,16 @@ FAR = 2  # times the tolerance
 NAMED = 3  # classes in one message
 
 
-def class_losses(parts: Sequence[Sample], labels: Sequence[str], losses: Array) -> list[ClassLoss]:
+def class_losses(parts: Mapping[str, Sample], losses: Array) -> list[ClassLoss]:
     return [
         ClassLoss(label=label, rows=len(part), loss=float(part.losses(losses).mean()))
-        for label, part in zip(labels, parts, strict=True)
+        for label, part in parts.items()
         if len(part)
     ]
 
 
-def require_rows(parts: Sequence[Sample], labels: Sequence[str], needed: int) -> None:
-    counts = sorted((len(part), label) for label, part in zip(labels, parts, strict=True))
+def require_rows(parts: Mapping[str, Sample], needed: int) -> None:
+    counts = sorted((len(part), label) for label, part in parts.items())
     if short := [f"{label!r} on {count:,}" for count, label in counts if count < needed]:
         raise OfframpError(
             f"too few rows: --per-class needs {needed:,} calibration rows of each class at this "

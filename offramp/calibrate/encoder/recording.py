@@ -1,18 +1,60 @@
-"""From one pass with every head to what any set of exits would have done."""
+"""From one pass with every head to what any set of exits would have done, and would have cost.
+
+An exit changes nothing that was computed before it, and no head reads another.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
-from offramp.calibrate.judge import Judge
-from offramp.calibrate.search import Exits, Recording
+from offramp.calibrate.encoder.judge import Judge
+from offramp.calibrate.plan import Exits
 from offramp.runtime.engine import Array
-from offramp.runtime.loop import Runner
+from offramp.runtime.loop import Runner, leaves
 from offramp.runtime.passage import Outcome, teams_of
 from offramp.runtime.tasks import Item, Task
 
 Heads = Sequence[dict[str, Array]]  # each head's outputs, for all rows of all inputs
+
+
+@dataclass
+class Recording:
+    confidence: Array  # [rows, layers - 1]
+    inconsistent: Array  # [rows, layers]: the loss of leaving there
+
+    def select(self, rows: Array) -> "Recording":
+        return Recording(self.confidence[rows], self.inconsistent[rows])
+
+    def depths(self, exits: Exits) -> Array:
+        rows, layers = self.inconsistent.shape
+        depths = np.full(rows, layers)
+        for depth in sorted(exits, reverse=True):
+            np.putmask(depths, leaves(self._by_depth[depth - 1], exits[depth]), depth)
+        return depths
+
+    def losses(self, exits: Exits) -> Array:
+        depths = self.depths(exits)
+        return np.asarray(self.inconsistent[np.arange(len(depths)), depths - 1])
+
+    @cached_property
+    def _by_depth(self) -> Array:
+        return np.ascontiguousarray(self.confidence.T, np.float64)
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Measured milliseconds a row."""
+
+    through_ms: Array  # [layers]: everything up to the end of that layer, with no exit live
+    exit_ms: float  # a live exit: its head, and the hand-over to the next engine
+
+    def mean_ms(self, recording: Recording, exits: Exits) -> float:
+        rows = np.bincount(recording.depths(exits), minlength=len(self.through_ms) + 1)[1:]
+        heads_run = np.searchsorted(sorted(exits), np.arange(len(rows)) + 1, side="right")
+        return float(rows @ (self.through_ms + self.exit_ms * heads_run) / rows.sum())
 
 
 def at_depth(heads: Heads, items: Sequence[Item], depth: int) -> list[Outcome]:

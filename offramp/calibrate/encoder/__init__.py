@@ -1,0 +1,1 @@
+"""How the plans of an encoder are built, run and timed."""

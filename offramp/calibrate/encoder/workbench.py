@@ -1,0 +1,116 @@
+"""Builds any plan for an encoder as real engines, and runs them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from offramp import store
+from offramp.calibrate.encoder.judge import Judge, count_rows
+from offramp.calibrate.levers import applied
+from offramp.calibrate.parts import parts
+from offramp.calibrate.plan import ORIGINAL, Plan
+from offramp.calibrate.settings import Settings
+from offramp.data.rows import Row
+from offramp.graphs.lowerings import encoder_graphs, stored
+from offramp.graphs.spec import EncoderSpec, ExitHeads
+from offramp.progress import bar
+from offramp.runtime.backends import BACKENDS, CPU
+from offramp.runtime.bundle import Bundle
+from offramp.runtime.errors import OfframpError
+from offramp.runtime.loop import NEVER, Chain
+from offramp.runtime.losses import loss_for
+from offramp.runtime.passage import Outcome, outcomes
+from offramp.runtime.predictor import Predictor, task_of
+from offramp.runtime.schema import Policy, Stage
+from offramp.runtime.tasks import Item
+from offramp.runtime.workers import thread_count
+
+BATCH_SIZE = 16
+
+
+class Workbench:
+    def __init__(self, bundle: Bundle, settings: Settings) -> None:
+        self.bundle, self.settings = bundle, settings
+        self.backend, self.threads = BACKENDS[settings.backend], thread_count(settings.threads)
+        self.reference = bundle.reference_for(settings.backend, self.backend.lowering)
+        self.margin = settings.margin or bundle.info.margin
+        self.task = task_of(bundle, settings.top_k)
+        self.loss = loss_for(bundle.info.task, self.margin, settings.top_k, settings.distance)
+        self._heads = bundle.read(bundle.info.heads, ExitHeads).heads
+        self._specs = {
+            p: bundle.read(name, EncoderSpec) for p, name in bundle.manifest.specs.items()
+        }
+        layers = bundle.info.num_layers
+        if {*self._heads} != {*range(1, layers)} or any(
+            len(x.layers) != layers for x in self._specs.values()
+        ):
+            raise OfframpError(f"damaged bundle: its specs or heads are not for {layers} layers")
+
+    def policy(self, plan: Plan, layered: bool = False) -> Policy:
+        """Write a plan's graphs. Unless `layered`, layers between live exits share one."""
+        if plan == ORIGINAL and not layered:
+            return self.reference
+        with self.bundle.using_specs():
+            return self._written(plan, layered)
+
+    def _written(self, plan: Plan, layered: bool) -> Policy:
+        info, measure, exits = self.bundle.info, self.settings.encoder_measure, plan.thresholds
+        spec = applied(self._specs[stored(plan.precision)], plan, self._specs)
+        graphs, stages = encoder_graphs(self.backend.lowering, plan.precision), []
+        cuts = range(1, info.num_layers) if layered else exits
+        for done, depth in pairwise([0, *cuts, info.num_layers]):
+            if depth in exits:
+                graph = graphs.exit_stage(spec, done, depth, self._heads[depth], info.task, measure)
+            elif depth < info.num_layers:
+                graph = graphs.layer_graph(spec, depth)
+            else:
+                graph = graphs.last_stage(spec, done)
+            name = f"stage_{done + 1:02}-{depth:02}.{plan.precision}.*.onnx"
+            file = store.put(self.bundle.folder, name, graph)
+            stages.append(Stage(graph=file, depth=depth, threshold=exits.get(depth)))
+        used = measure if exits else None
+        return Policy(
+            precision=plan.precision,
+            measure=used,
+            stages=tuple(stages),
+            top_k=self.settings.top_k,
+            options=dict(plan.options),
+        )
+
+    def load(self, policy: Policy) -> Chain:
+        return self.backend.chain(self.bundle, policy, self.threads)
+
+    def worker(self, policy: Policy) -> Predictor:
+        return Predictor(self.bundle, policy, self.backend, self.threads)
+
+    def every_head(self, base: Plan) -> Chain:
+        """All heads run, and no row leaves by them."""
+        if self.backend.on_host:
+            return self.load(self.policy(base.with_exits(dict.fromkeys(self._heads, NEVER))))
+        # The graphs that `offramp build` makes TensorRT plans of.
+        precision, measure = base.precision, self.settings.encoder_measure
+        stages = tuple(
+            Stage(
+                graph=store.put(self.bundle.folder, name, graph),
+                depth=depth,
+                threshold=NEVER if name.startswith("head") and depth in self._heads else None,
+            )
+            for name, depth, graph in parts(self.bundle, self.backend.lowering, precision, measure)
+        )
+        return self.load(Policy(precision=precision, measure=measure, stages=stages))
+
+    def encode(self, rows: Sequence[Row]) -> list[Item]:
+        return [self.task.encode(row.input, row.where) for row in rows]
+
+    def run(
+        self, chain: Chain, items: Sequence[Item], batch_size: int, *more: Any
+    ) -> list[Outcome]:
+        return outcomes(chain, self.task, items, batch_size, *more)
+
+    def original(self, items: Sequence[Item], step: str) -> Judge:
+        """Always from the CPU's reference, which is the one that export checked."""
+        chain = CPU.chain(self.bundle, self.bundle.reference, self.threads)
+        with bar(step, count_rows(items)) as progress:
+            return Judge(
+                self.task, self.loss, items, self.run(chain, items, BATCH_SIZE, progress.update)
+            )

@@ -1,0 +1,43 @@
+"""Precision: the whole model, or a generator's decoder and encoder, in fewer bits."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from offramp.calibrate.generation.trials import GeneratorTrials
+from offramp.calibrate.plan import Estimate
+from offramp.calibrate.power import Power
+
+if TYPE_CHECKING:
+    from offramp.calibrate.encoder.trials import EncoderTrials
+
+# Precisions of a generator's decoder and encoder, from the finest rounding to the coarsest.
+LADDER = (
+    ("fp16", "fp32"),
+    ("fp16", "fp16"),
+    ("int8", "fp32"),
+    ("int8", "int8"),
+    ("int8", "int8-rows"),
+    ("int8-rows", "int8-rows"),
+)
+
+
+def for_encoder(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[Estimate]:
+    precisions = tune.settings.precisions
+    return [tune.estimate(replace(x.plan, precision=p)) for x in found for p in precisions]
+
+
+def for_generator(found: list[Estimate], tune: GeneratorTrials, power: Power) -> list[Estimate]:
+    """It climbs the ladder until the loss is too high. A rung that is no faster is not decoded."""
+    settings, has_encoder = tune.settings, tune.bench.specs["fp32"].encoder is not None
+    ladder = LADDER if has_encoder else dict.fromkeys((p, "fp32") for p, _ in LADDER)
+    kept: list[Estimate] = []
+    for base in found:
+        rival, own = base, [base] if "fp32" in settings.precisions else []
+        for of_decoder, of_encoder in ladder:
+            plan = replace(base.plan, precision=of_decoder, encoder_precision=of_encoder)
+            if plan.number_format not in settings.precisions or rival.loss > settings.tolerance:
+                continue
+            if (time := tune.time(plan, rival)) * tune.least_gain <= rival.time or not own:
+                own.append(rival := Estimate(plan, tune.loss(plan), time))
+        kept += own
+    return kept

@@ -1,0 +1,66 @@
+"""A plan: everything about how a bundle is served that calibration chooses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+Exits = Mapping[int, float]  # threshold by depth, shallowest first
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It is stored as a policy, which names the graphs that carry it out."""
+
+    precision: str = "fp32"  # for a generator, its decoder's
+    exits: tuple[tuple[int, float], ...] = ()  # depths and thresholds, shallowest first
+    # By name, the layers at which a lever changes the spec. See `levers.applied`.
+    options: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    # The rest are a generator's.
+    encoder_precision: str = "fp32"
+    screen: bool = False
+    measure: str | None = None
+    decay: float | None = None
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return tuple(depth for depth, _ in self.exits)
+
+    @property
+    def thresholds(self) -> dict[int, float]:
+        return dict(self.exits)
+
+    @property
+    def number_format(self) -> str:
+        """The precision as `--precision` names it: `int8-rows` is a kind of `int8`."""
+        return self.precision.partition("-")[0]
+
+    @property
+    def without_exits(self) -> Self:
+        return self.with_exits({})
+
+    def with_exits(
+        self, exits: Exits, measure: str | None = None, decay: float | None = None
+    ) -> Self:
+        return replace(self, exits=tuple(exits.items()), measure=measure, decay=decay)
+
+    def __str__(self) -> str:
+        parts = [self.precision]
+        parts += [f"{name} {list(layers)}" for name, layers in self.options]
+        parts += [f"{self.encoder_precision} encoder"] * (self.encoder_precision != "fp32")
+        parts += ["screen"] * self.screen
+        if self.exits:
+            decay = "" if self.decay is None else " with decay"
+            above = f"{self.measure or 'confidence'} above {self.exits[0][1]:.4g}{decay}"
+            parts += [f"{above} at {list(self.depths)}"]
+        return ", ".join(parts)
+
+
+ORIGINAL = Plan()  # it is always served by the bundle's reference
+
+
+class Estimate(NamedTuple):
+    """What a plan did on the tune rows."""
+
+    plan: Plan
+    loss: float
+    time: float  # as a share of the original's

@@ -1,0 +1,59 @@
+"""The calibration rows as the test sees them: independent draws, each with one loss."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from offramp.calibrate.pvalues import per_class_p_value
+from offramp.calibrate.settings import Settings
+from offramp.runtime.engine import Array
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Which calibration rows are tested, and which of them count as one draw."""
+
+    rows: Array  # positions among the calibration rows
+    units: Array  # for each of those, its draw: 0, 1, ... in shuffled order
+    grouped: bool
+    worst: bool = False  # a draw's loss is its worst row's, and not its mean
+    parts: tuple["Sample", ...] = ()  # if there are any, each must pass by itself
+
+    def __len__(self) -> int:
+        return len(np.unique(self.units))
+
+    def losses(self, row_losses: Array) -> Array:
+        """Of the draws that these first rows, or all rows, belong to."""
+        read = self.rows < len(row_losses)
+        units = self.units[read]
+        means = np.bincount(units, row_losses[self.rows[read]]) / np.bincount(units)
+        return np.ceil(means) if self.worst else means  # only losses of 0 or 1 come with `worst`
+
+    def by_class(self, classes: Array, count: int) -> tuple["Sample", ...]:
+        """`classes` [calibration rows] holds numbers below `count`."""
+
+        def part(kept: Array) -> Sample:
+            _, units = np.unique(self.units[kept], return_inverse=True)
+            return Sample(self.rows[kept], units, self.grouped, self.worst)
+
+        return tuple(part(classes[self.rows] == number) for number in range(count))
+
+    def p_value(self, row_losses: Array, settings: Settings, level: Fraction) -> float:
+        """Rows that are not read yet count as lost, so reading on could only lower the p-value.
+
+        A betting test can pass all the same, since it keeps the highest wealth that it has had.
+        """
+        padded = np.r_[row_losses, np.ones(max(0, self.rows.max() + 1 - len(row_losses)))]
+        losses = (part.losses(padded) for part in self.parts or [self])
+        return per_class_p_value(settings.test(self.grouped), losses, settings.epsilon, level)
+
+
+def make_sample(sizes: list[int], eligible: Array, grouped: bool, settings: Settings) -> Sample:
+    """`sizes` are the rows in each unit, and `eligible` [rows] those that the promise is about."""
+    rows = np.flatnonzero(eligible)
+    owners = np.repeat(np.arange(len(sizes)), sizes)[rows]
+    _, firsts, units = np.unique(owners, return_index=True, return_inverse=True)
+    if settings.method == "ltt":
+        return Sample(rows, units, grouped, settings.worst_in_group)
+    return Sample(rows[firsts], units[firsts], grouped)  # a random one: groups come shuffled
