@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from offramp.calibrate.pvalues import exact, fewest_rows
 from offramp.graphs.heads import CONFIDENCES
-from offramp.runtime.backends import BACKENDS
+from offramp.runtime.backends import BACKENDS, require_generation
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.generation.schema import MEASURES
 from offramp.runtime.losses import Given, loss_for
@@ -102,7 +102,8 @@ class Settings:
 
     def for_task(self, task: str) -> Self:
         """Refuse what does not apply to `task`."""
-        generation = task == "generation"
+        if generation := task == "generation":
+            require_generation(self.backend)
         if self.measure is not None:
             offered = MEASURES if generation else CONFIDENCES
             look_up(dict.fromkeys(offered), self.measure, f"{task} measure")

@@ -22,7 +22,7 @@ folder_or_repository = click.argument("bundle")
 full = click.option("--full", is_flag=True, help="Serve the fp32 reference, with no exits.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 backend = click.option(
-    "--backend", metavar="cpu|cuda|tensorrt", help="Where the engines run.  [default: cpu]"
+    "--backend", metavar="cpu|openvino|cuda|tensorrt", help="Where the engines run.  [default: cpu]"
 )
 threads = click.option("--threads", type=COUNT, help="[default: the CPUs this process may use]")
 batch_size = click.option("--batch-size", type=COUNT, default=32, show_default=True)

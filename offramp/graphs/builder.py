@@ -17,7 +17,7 @@ CONTRIB = "com.microsoft"
 RESULT_TYPES = {
     **dict.fromkeys(("Less", "LessOrEqual", "Equal"), "bool"),
     **dict.fromkeys(("ArgMax", "NonZero", "Shape"), "int64"),
-    **dict.fromkeys(("ConstantOfShape", "MatMulIntegerToFloat"), "float32"),
+    **dict.fromkeys(("ConstantOfShape", "DequantizeLinear", "MatMulIntegerToFloat"), "float32"),
     "QuantizeLinear": "uint8",
 }
 

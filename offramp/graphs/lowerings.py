@@ -11,9 +11,10 @@ from offramp.graphs.generation.padded import generator
 from offramp.graphs.generation.padded import source as padded_source
 from offramp.graphs.layouts.packed import PackedGraph
 from offramp.graphs.layouts.padded import Dialect, PaddedGraph
+from offramp.graphs.layouts.qdq import QdqGraph
 from offramp.runtime.generation.schema import GeneratorInfo
 from offramp.runtime.gpu.shapes import Shapes
-from offramp.runtime.schema import PACKED
+from offramp.runtime.schema import PACKED, QDQ
 
 Writer = Callable[..., bytes]
 
@@ -42,7 +43,7 @@ def stored(precision: str) -> str:
 
 def encoder_graphs(lowering: str, precision: str) -> EncoderGraphs:
     padded = partial(PaddedGraph, dialect=Dialect(precision, lowering == "fused"))
-    layout = PackedGraph if lowering == PACKED else padded
+    layout = {PACKED: PackedGraph, QDQ: QdqGraph}.get(lowering, padded)
     writers = (getattr(stages, name) for name in EncoderGraphs._fields)
     return EncoderGraphs(*(partial(write, layout=layout) for write in writers))
 

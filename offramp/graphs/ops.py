@@ -44,12 +44,7 @@ def int8_product(
     depend on its neighbours in the batch.
     """
     last_axis = g.constant([-1])
-    if lowest is None:
-        zero, peak = ZERO, g.op("ReduceMax", g.op("Abs", x), last_axis)
-    else:  # nearly one-sided, so most of the 256 levels go to positive values
-        zero = 32
-        least_peak = g.constant(max(-lowest * (255 - zero) / zero, 1e-12), "float32")
-        peak = g.op("Max", g.op("ReduceMax", x, last_axis), least_peak)
+    peak, zero = token_peaks(g, x, lowest)
     step, zero_point = g.constant(1 / (255 - zero), "float32"), g.constant(zero, "uint8")
     steps = g.op("Mul", peak, step)  # [tokens, 1]
     if wide:  # this takes more nodes, but saves a pass over `x`
@@ -61,3 +56,15 @@ def int8_product(
     # The kernel applies a [tokens, 1] scale after its own bias input, so that input stays unused.
     inputs = quantized, g.weight(weight), steps, g.weight(scale), zero_point
     return g.op("MatMulIntegerToFloat", *inputs, domain=CONTRIB)
+
+
+def token_peaks(g: Graph, x: str, lowest: float | None) -> tuple[str, int]:
+    """[tokens, 1]: the value that each token's highest level stands for, and the zero point."""
+    last_axis = g.constant([-1])
+    if lowest is None:
+        zero, peak = ZERO, g.op("ReduceMax", g.op("Abs", x), last_axis)
+    else:  # nearly one-sided, so most of the 256 levels go to positive values
+        zero = 32
+        least_peak = g.constant(max(-lowest * (255 - zero) / zero, 1e-12), "float32")
+        peak = g.op("Max", g.op("ReduceMax", x, last_axis), least_peak)
+    return peak, zero

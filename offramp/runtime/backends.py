@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
-from offramp.runtime import cpu
+from offramp.runtime import cpu, openvino
 from offramp.runtime.batches import PackedRunner
 from offramp.runtime.bundle import AnyBundle, Bundle, GeneratorBundle
+from offramp.runtime.engine import Engine
+from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.loop import Decoder
 from offramp.runtime.generation.packed import PackedDecoding
 from offramp.runtime.generation.schema import DecodingPolicy
@@ -19,7 +22,7 @@ from offramp.runtime.gpu.driver import gpu
 from offramp.runtime.gpu.encoder import PaddedRunner
 from offramp.runtime.gpu.shapes import ROW_BUCKETS, Shapes
 from offramp.runtime.loop import Chain
-from offramp.runtime.schema import PACKED, Policy
+from offramp.runtime.schema import PACKED, QDQ, Policy
 
 Opener = Callable[[str], Any]  # a graph's name to what `Backend.open` gives for it
 
@@ -33,6 +36,7 @@ class Backend(ABC):
     _: KW_ONLY
     # It runs the reference as export checked it. Any other is compared with that one when it opens.
     checked_at_export: bool = False
+    generates: bool = True  # it runs generators, and not only encoders
 
     on_host: ClassVar[bool] = False  # its engines take and give NumPy arrays, of packed tokens
 
@@ -51,14 +55,17 @@ class Backend(ABC):
         return self.decoder_of(bundle, policy, partial(self.open, bundle, threads))
 
 
-class CpuBackend(Backend):
+@dataclass(frozen=True)
+class HostBackend(Backend):
+    engine: Callable[[Path, int], Engine]  # from a graph's file and a number of threads
+
     on_host = True
 
-    def open(self, bundle: AnyBundle, threads: int, name: str) -> cpu.CpuEngine:
-        return cpu.CpuEngine(bundle.folder / name, threads)
+    def open(self, bundle: AnyBundle, threads: int, name: str) -> Engine:
+        return self.engine(bundle.folder / name, threads)
 
     def chain(self, bundle: Bundle, policy: Policy, threads: int) -> Chain:
-        return Chain(policy, PackedRunner(bundle.folder, policy, threads))
+        return Chain(policy, PackedRunner(bundle.folder, policy, threads, self.engine))
 
     def decoder_of(self, bundle: GeneratorBundle, policy: DecodingPolicy, of: Opener) -> Decoder:
         return Decoder(bundle.info, policy, PackedDecoding(bundle.info, policy, of))
@@ -82,12 +89,20 @@ class GpuBackend(Backend):
         return Decoder(bundle.info, policy, runner)
 
 
-CPU = CpuBackend(PACKED, ("fp32", "int8"), (), cpu.environment, checked_at_export=True)
-_FLOATS = ("fp32", "fp16")
+_ON_CPUS, _FLOATS = ("fp32", "int8"), ("fp32", "fp16")
+CPU = HostBackend(PACKED, _ON_CPUS, (), cpu.environment, cpu.CpuEngine, checked_at_export=True)
 BACKENDS: dict[str, Backend] = {
     "cpu": CPU,
+    "openvino": HostBackend(
+        QDQ, _ON_CPUS, (), openvino.environment, openvino.OpenVinoEngine, generates=False
+    ),
     "cuda": GpuBackend("fused", _FLOATS, ROW_BUCKETS, cuda.environment, gpu, cuda.open_session),
     "tensorrt": GpuBackend(
         "plain", _FLOATS, ROW_BUCKETS, tensorrt.environment, gpu, tensorrt.open_plan
     ),
 }
+
+
+def require_generation(backend: str) -> None:
+    if not BACKENDS[backend].generates:
+        raise OfframpError(f"the {backend} backend runs only encoders; use --backend cpu")

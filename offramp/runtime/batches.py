@@ -86,8 +86,14 @@ def centred(pixels: Array) -> Array:
 class PackedRunner:
     """An encoder's policy on the CPU. It keeps no state, so threads can share it."""
 
-    def __init__(self, folder: Path, policy: Policy, threads: int) -> None:
-        self._engines = {name: CpuEngine(folder / name, threads) for name in policy.graphs}
+    def __init__(
+        self,
+        folder: Path,
+        policy: Policy,
+        threads: int,
+        engine: Callable[[Path, int], Engine] = CpuEngine,
+    ) -> None:
+        self._engines = {name: engine(folder / name, threads) for name in policy.graphs}
         self.most_tokens = min(max(TOKENS_A_THREAD * threads, LEAST_TOKENS), MAX_BATCH_TOKENS)
 
     def groups(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]:

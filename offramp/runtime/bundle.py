@@ -23,7 +23,7 @@ from offramp.runtime.hardware import usable_cpus
 from offramp.runtime.schema import (
     FORMAT_VERSION,
     MANIFEST,
-    PACKED,
+    PADDED,
     Document,
     Manifest,
     ModelInfo,
@@ -65,11 +65,11 @@ class Files(Generic[M, P, C]):
     def reference_for(self, backend: str, lowering: str) -> P:
         """The original in fp32, in the graphs that `backend` runs."""
         name = reference_name(lowering)
-        if lowering != PACKED and name not in self.manifest.files:
+        if lowering in PADDED and name not in self.manifest.files:
             raise OfframpError(
                 f"{self.root} has no graphs for a GPU; run `{self.calibrate_command(backend)}`"
             )
-        return self.reference if lowering == PACKED else self.policy(name)
+        return self.policy(name) if lowering in PADDED else self.reference
 
     def policy(self, name: str) -> P:
         """Every graph that is loaded from a bundle is named by a policy, and so is checked here."""

@@ -27,5 +27,9 @@ class Engine(Protocol):
         A graph cannot give an output an input's name, so its `next_X` is returned as `X`.
         """
 
+
+class BindableEngine(Engine, Protocol):
+    """As a decoder needs it, for a cache that is written in place."""
+
     def bind(self, fixed: Mapping[str, Array]) -> Binding:
         """Keep the entries of `fixed` that the graph declares, without copying them."""

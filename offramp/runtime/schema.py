@@ -19,7 +19,7 @@ FORMAT_VERSION = 5  # the newest that this release reads
 # A calibration raises a bundle's format only as far as it must, so that older releases open it.
 FIRST_FORMAT, PROMISES_FORMAT, SAMPLING_FORMAT = 1, 3, 5
 MANIFEST = "manifest.json"
-PACKED = "packed"  # the CPU's lowering
+PACKED, QDQ = "packed", "qdq"  # the CPU's lowerings: for ONNX Runtime, and for OpenVINO
 PADDED = ("plain", "fused")  # the GPU's: for TensorRT, and for ONNX Runtime
 
 # One path component, so that no name in a bundle can lead out of its folder.

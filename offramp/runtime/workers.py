@@ -4,7 +4,7 @@ from numbers import Integral
 from typing import Any
 
 from offramp.runtime import canaries
-from offramp.runtime.backends import BACKENDS, CPU, Backend
+from offramp.runtime.backends import BACKENDS, CPU, Backend, require_generation
 from offramp.runtime.bundle import AnyBundle, Bundle
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.writer import Writer
@@ -23,6 +23,8 @@ def open_worker(bundle: AnyBundle, policy: Any, backend: Backend, threads: int) 
 
 
 def full_model(bundle: AnyBundle, name: str, threads: int) -> Worker:
+    if not isinstance(bundle, Bundle):
+        require_generation(name)
     backend = BACKENDS[name]
     worker = open_worker(bundle, bundle.reference_for(name, backend.lowering), backend, threads)
     if not backend.checked_at_export:

@@ -15,7 +15,7 @@ from offramp.graphs.lowerings import generator_graphs, stored
 from offramp.progress import bar
 from offramp.runtime.backends import BACKENDS, CPU, Backend
 from offramp.runtime.bundle import GeneratorBundle
-from offramp.runtime.engine import Array, Binding, Engine
+from offramp.runtime.engine import Array, BindableEngine, Binding
 from offramp.runtime.generation.loop import Decoded, Decoder
 from offramp.runtime.generation.prompts import Prompter
 from offramp.runtime.generation.schema import DecodingPolicy
@@ -136,7 +136,7 @@ class Workbench:
 
 @dataclass
 class _Remembering:
-    engine: Engine
+    engine: BindableEngine
     name: str
     memories: dict[tuple[str, bytes, bytes], dict[str, Array]]
 

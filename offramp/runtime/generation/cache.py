@@ -10,14 +10,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from offramp.runtime.engine import Array, Engine
+from offramp.runtime.engine import Array, BindableEngine
 from offramp.runtime.generation.schema import GeneratorInfo
 
 
 class Cache:
     def __init__(
         self,
-        engine: Engine,
+        engine: BindableEngine,
         layers: range,
         info: GeneratorInfo,
         seats: int,

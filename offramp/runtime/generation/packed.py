@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from offramp.runtime.batches import by_length, pack
-from offramp.runtime.engine import Array, Engine
+from offramp.runtime.engine import Array, BindableEngine
 from offramp.runtime.generation.cache import Cache
 from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo
 from offramp.runtime.tokenizer import Tokens
@@ -23,7 +23,10 @@ class PackedDecoding:
     prompt_chunk = 512  # bounds attention's scratch memory
 
     def __init__(
-        self, info: GeneratorInfo, policy: DecodingPolicy, open_graph: Callable[[str], Engine]
+        self,
+        info: GeneratorInfo,
+        policy: DecodingPolicy,
+        open_graph: Callable[[str], BindableEngine],
     ) -> None:
         self._info, self._policy = info, policy
         self._engines = {name: open_graph(name) for name in policy.graphs}
@@ -53,7 +56,7 @@ class PackedDecoding:
 
 
 class PackedSeats:
-    def __init__(self, caches: list[Cache], vocabulary: Engine | None) -> None:
+    def __init__(self, caches: list[Cache], vocabulary: BindableEngine | None) -> None:
         self._caches, self._vocabulary = caches, vocabulary
         self._hidden: Array = np.empty(0)
 
