@@ -9,7 +9,8 @@ import numpy as np
 
 from offramp.runtime.cpu import CpuEngine
 from offramp.runtime.engine import Array, Engine
-from offramp.runtime.loop import Abandoned, always, ragged
+from offramp.runtime.loop import ragged
+from offramp.runtime.runner import Abandoned, always
 from offramp.runtime.schema import Policy
 from offramp.runtime.tokenizer import GREY, Tokens
 

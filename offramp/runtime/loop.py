@@ -1,17 +1,18 @@
 """The exit loop: chains a policy's engines, and stops for each row once a head is confident."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from offramp.runtime.engine import Array
-from offramp.runtime.schema import Policy
+from offramp.runtime.refill import Refill
+from offramp.runtime.runner import Abandoned, Batch, Runner, always
+from offramp.runtime.schema import Policy, Stage
 from offramp.runtime.tokenizer import Tokens
 
-T = TypeVar("T")
 K = TypeVar("K")
 
 NEVER = 2.0  # a threshold above every confidence
@@ -20,53 +21,6 @@ NEVER = 2.0  # a threshold above every confidence
 class Answers(NamedTuple):
     logits: Array  # [rows, labels], or for each row an array [tokens, labels]
     depths: Array  # [rows]
-
-
-def always(*_: object) -> bool:
-    return True
-
-
-class Abandoned(Exception):
-    """Nobody waits for a batch's rows any more."""
-
-
-class Batch(Protocol):
-    """Rows on their way through the stages. It holds their hidden state."""
-
-    def run(self, graph: str) -> dict[str, Array]:
-        """`logits` and `confidence`, where the graph has them, for the rows that are left."""
-
-    def keep(self, staying: Array) -> None: ...
-
-    def joinable(self) -> bool:
-        """Whether it is at most half full, and can be set aside while others run."""
-
-    def join(self, other: Any) -> bool:
-        """Put the rows of a batch that is before the same stage after its own, if they fit."""
-
-
-class Runner(Protocol):
-    """A policy's graphs on one backend."""
-
-    def groups(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]:
-        """Positions in `rows` that can share a batch."""
-
-    def most_together(self, rows: Sequence[Tokens]) -> int:
-        """How many rows like these can be kept in one batch, if they must."""
-
-    def pools(self, tokens: int) -> bool:
-        """Whether several inputs' rows, with this many tokens in all, may share such a batch."""
-
-    def batch(
-        self, rows: Sequence[Tokens], least_rows: int, wanted: Callable[[], bool] = always
-    ) -> Batch:
-        """A backend that pads its batches pads this one to `least_rows` or more.
-
-        One that runs a batch in slices raises `Abandoned` between them, once it is not `wanted`.
-        """
-
-    def call(self, work: Callable[[], T]) -> T:
-        """Do `work` where batches may be used."""
 
 
 def leaves(confidence: Any, threshold: float | Array) -> Any:
@@ -137,12 +91,12 @@ class Chain:
 
 
 class Flow(Generic[K]):
-    """Rows on their way. A few survivors wait for those of later batches, and go on together.
+    """Runs batches of rows through a chain, and answers each row as it leaves.
 
-    A row is known by its ticket, which `answer` gets with its logits and depth as it leaves.
+    The caller knows a row by its ticket, which `answer` gets with the row's logits and depth.
 
-    It works on lists. A layer's weights push all else out of the caches, and after that one NumPy
-    call on a few numbers takes longer than the rest of a step.
+    The loop works on lists. A layer's weights push all else out of the caches, and after that one
+    NumPy call on a few numbers takes longer than the rest of a step.
     """
 
     def __init__(
@@ -156,7 +110,8 @@ class Flow(Generic[K]):
     ) -> None:
         self._chain, self._size, self._least = chain, batch_size, least_rows
         self._answer, self._wanted, self._rule = answer, wanted, rule
-        self.waiting: dict[int, tuple[Batch, list[K]]] = {}  # by the next stage
+        self._refill: Refill[K] = Refill(batch_size)
+        self.waiting = self._refill.waiting
 
     def start(
         self,
@@ -186,38 +141,38 @@ class Flow(Generic[K]):
         """Run the rows that wait for this stage, however few they are."""
         self._advance(index, *self.waiting.pop(index))
 
-    def _advance(self, first: int, batch: Batch, going: list[K]) -> None:
-        stages = self._chain.stages
-        for index, stage in enumerate(stages[first:], first):
-            if index > first and self._waits(batch, going):
-                if index in self.waiting:
-                    earlier, theirs = self.waiting.pop(index)
-                    if batch.join(earlier):
-                        going = going + theirs
-                    else:
-                        self._advance(index, earlier, theirs)
-                if self._waits(batch, going):
-                    self.waiting[index] = batch, going
-                    return
+    def _advance(self, first: int, batch: Batch, tickets: list[K]) -> None:
+        """The method itself: run a stage, compare its confidences, and let the sure rows leave."""
+        for index, stage in enumerate(self._chain.stages[first:], first):
             try:
                 outputs = batch.run(stage.graph)
             except Abandoned:
                 return
-            if index + 1 == len(stages):
-                leaving = [True] * len(going)
-            elif stage.threshold is None:
-                continue
-            else:
-                leaving = self._rule(going, outputs["confidence"].tolist(), stage.threshold)
-            if any(leaving):
-                answers = zip(going, outputs["logits"].tolist(), strict=True)
-                for ticket, logits in compress(answers, leaving):
-                    self._answer(ticket, logits, stage.depth)
-            staying = [not x and self._wanted(t) for t, x in zip(going, leaving, strict=True)]
-            if not all(staying):  # compacting copies
-                if not (going := list(compress(going, staying))):
-                    return
-                batch.keep(np.array(staying))
+            leaving = self._leaving(stage, outputs, tickets)
+            tickets = self._leave(stage, outputs, batch, tickets, leaving)
+            tickets = tickets and self._refill.ready(index + 1, batch, tickets, self._advance)
+            if not tickets:
+                return
 
-    def _waits(self, batch: Batch, going: list[K]) -> bool:
-        return 2 * len(going) <= self._size and batch.joinable()
+    def _leaving(self, stage: Stage, outputs: dict[str, Array], tickets: list[K]) -> list[bool]:
+        if (is_last := stage is self._chain.stages[-1]) or stage.threshold is None:
+            return [is_last] * len(tickets)
+        return self._rule(tickets, outputs["confidence"].tolist(), stage.threshold)
+
+    def _leave(
+        self,
+        stage: Stage,
+        outputs: dict[str, Array],
+        batch: Batch,
+        tickets: list[K],
+        leaving: list[bool],
+    ) -> list[K]:
+        """Answers those rows, drops any that nobody waits for, and returns the rest's tickets."""
+        if any(leaving):
+            answers = zip(tickets, outputs["logits"].tolist(), strict=True)
+            for ticket, logits in compress(answers, leaving):
+                self._answer(ticket, logits, stage.depth)
+        staying = [not x and self._wanted(t) for t, x in zip(tickets, leaving, strict=True)]
+        if any(staying) and not all(staying):  # compacting copies the hidden states
+            batch.keep(np.array(staying))
+        return list(compress(tickets, staying))

@@ -8,7 +8,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from offramp.runtime.loop import Chain, Flow, Runner, always, each_alone
+from offramp.runtime.loop import Chain, Flow, each_alone
+from offramp.runtime.runner import Runner, always
 from offramp.runtime.tasks import Item, Task
 from offramp.runtime.tokenizer import Tokens
 

@@ -13,8 +13,9 @@ import numpy as np
 from offramp.calibrate.encoder.judge import Judge
 from offramp.calibrate.plan import Exits
 from offramp.runtime.engine import Array
-from offramp.runtime.loop import Runner, leaves
+from offramp.runtime.loop import leaves
 from offramp.runtime.passage import Outcome, teams_of
+from offramp.runtime.runner import Runner
 from offramp.runtime.tasks import Item, Task
 
 Heads = Sequence[dict[str, Array]]  # each head's outputs, for all rows of all inputs

@@ -9,7 +9,8 @@ from offramp.runtime.engine import Array
 from offramp.runtime.gpu.device import Device, Program
 from offramp.runtime.gpu.shapes import Shapes, Sizes, row_bucket
 from offramp.runtime.gpu.workspace import Workspace, plan
-from offramp.runtime.loop import always, ragged
+from offramp.runtime.loop import ragged
+from offramp.runtime.runner import always
 from offramp.runtime.tokenizer import Tokens
 
 
