@@ -16,7 +16,7 @@ from offramp.calibrate.pvalues import binomial_interval
 from offramp.graphs.spec import EncoderSpec, Mlp
 from offramp.graphs.weights import read_weight
 from offramp.runtime.bundle import Bundle, open_bundle
-from offramp.runtime.tasks import LABELLED
+from offramp.runtime.tasks import TASKS
 
 BATCH_SIZES = (1, 8, 32)
 HEAT_SHARE = 6  # every peer runs a sixth of the rows
@@ -35,7 +35,7 @@ def compare(work: Work, rounds: int | None) -> None:
     rounds = rounds or work.task.rounds
     rows = [row.input[:2] if row.input[1] else row.input.text for row in work.test]
     bundle, raced, heat = open_bundle(work.bundle()), work.task.raced, work.task.raced // HEAT_SHARE
-    plain = bundle.info.task in LABELLED
+    plain = TASKS[bundle.info.task].labelled
     os.environ["STEPS_OF"] = "" if plain else str(bundle.root)  # read by the peers' workers
     peers, ours = _peers(work), {}
     for tolerance in work.task.tolerances:

@@ -32,7 +32,7 @@ from offramp.runtime.losses import Given, Loss, certified_loss
 from offramp.runtime.passage import outcomes
 from offramp.runtime.predictor import Predictor
 from offramp.runtime.schema import Document
-from offramp.runtime.tasks import LABELLED, ONE_LABEL, scores_of
+from offramp.runtime.tasks import TASKS, scores_of
 from offramp.runtime.workers import require_count, thread_count
 
 CONFIDENCE = 0.95
@@ -111,7 +111,7 @@ def _evaluate_encoder(
     ledger, heads = bundle.read(bundle.manifest.ledger, Ledger), bundle.read(info.heads, ExitHeads)
     spec = bundle.read(bundle.manifest.specs["fp32"], EncoderSpec)
     loss = certified_loss(info.task, certificate, distance)
-    gold = gold_scores(rows, info.task, info.labels) if info.task in LABELLED else None
+    gold = gold_scores(rows, info.task, info.labels) if TASKS[info.task].labelled else None
     if check and loss.name != certificate.loss:
         raise OfframpError(f"--check tests the promise, whose loss is {certificate.loss}")
     if check and certificate.conditional and all(row.label is None for row in rows):
@@ -131,7 +131,7 @@ def _evaluate_encoder(
             for x in (run.served, run.original)
         )
         quality, chosen = _quality(info.task, served, original, gold), original.argmax(1)
-        if info.task in ONE_LABEL:
+        if TASKS[info.task].one_label:
             names = names_of(info.labels)
             parts = Sample(counted, counted, False).by_class(chosen, len(names))
             classes = class_losses(dict(zip(names, parts, strict=True)), losses)
@@ -191,7 +191,7 @@ def _run_both(
             run.lengths += [len(row.ids) for item in items for row in item.rows]
             run.depths += depths_of(ours).tolist()
             run.truncated += sum(item.truncated for item in items)
-            if task.info.task in LABELLED:
+            if task.labelled:
                 run.served += list(logits_of(ours))
                 run.original += list(logits_of(theirs))
             progress.update(len(items))
@@ -207,13 +207,13 @@ def _quality(task: str, served: Array, original: Array, gold: Array) -> Quality 
 
     def measure(scores: Array) -> float | None:
         found, wanted = scores[labelled], gold[labelled]
-        if task != "regression":
+        if TASKS[task].objective != "regression":
             return 1 - float(differs(task, found, wanted).mean())
         varies = np.ptp(found) > 0 and np.ptp(wanted) > 0
         return float(np.corrcoef(found[:, 0], wanted[:, 0])[0, 1]) if varies else None
 
     return Quality(
-        metric="pearson" if task == "regression" else "accuracy",
+        metric="pearson" if TASKS[task].objective == "regression" else "accuracy",
         rows=int(labelled.sum()),
         served=measure(served),
         original=measure(original),

@@ -13,7 +13,7 @@ from offramp.runtime.backends import BACKENDS, require_generation
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.generation.schema import MEASURES
 from offramp.runtime.losses import Given, loss_for
-from offramp.runtime.tasks import LABELLED, ONE_LABEL, TASKS
+from offramp.runtime.tasks import TASKS, Task
 from offramp.runtime.workers import require_count
 
 METHODS = ("ltt", "shared", "independent")
@@ -104,6 +104,8 @@ class Settings:
         """Refuse what does not apply to `task`."""
         if generation := task == "generation":
             require_generation(self.backend)
+        facts = Task if generation else TASKS[task]
+        ranks, regresses = facts.objective == "ranking", facts.objective == "regression"
         if self.measure is not None:
             offered = MEASURES if generation else CONFIDENCES
             look_up(dict.fromkeys(offered), self.measure, f"{task} measure")
@@ -115,31 +117,31 @@ class Settings:
             raise OfframpError(f"--method {self.method} is for labels; generation needs ltt")
         if generation and self.conditional:
             raise OfframpError("--conditional is for labels; for texts, use --consistency risk")
-        if self.top_k is not None and task != "reranking":
+        if self.top_k is not None and not ranks:
             raise OfframpError(f"--top-k is for reranking, and this model's task is {task}")
-        top_k = (self.top_k or 1) if task == "reranking" else None
+        top_k = (self.top_k or 1) if ranks else None
         graded = loss_for(task, self.margin, top_k, self.distance).graded
         if self.worst_in_group and graded:
             raise OfframpError(
                 "--group-loss worst is for losses of 0 or 1, not for generation or a graded one"
             )
-        if self.method != "ltt" and (graded or TASKS[task].teams):
+        if self.method != "ltt" and (graded or facts.teams):
             raise OfframpError(
                 f"--method {self.method} is for a single row's loss of 0 or 1; use ltt"
             )
-        if self.per_class and task not in ONE_LABEL:
+        if self.per_class and not facts.one_label:
             raise OfframpError(
                 f"--per-class is for classification, and this model's task is {task}"
             )
-        if self.conditional and task not in LABELLED:
+        if self.conditional and not facts.labelled:
             raise OfframpError(f"--conditional is for labels, and this model's task is {task}")
-        if self.measure is not None and not generation and TASKS[task].teams:
+        if self.measure is not None and facts.teams:
             raise OfframpError(f"{task} has one kind of confidence; leave out --measure")
-        if task != "regression" and self.margin is not None:
+        if not regresses and self.margin is not None:
             raise OfframpError(f"--margin is for regression, and this model's task is {task}")
-        if task == "regression" and self.measure == "softmax":
+        if regresses and self.measure == "softmax":
             raise OfframpError("a regression has no softmax confidence; use --measure meta")
-        if task == "regression" and self.conditional:
+        if regresses and self.conditional:
             raise OfframpError("--conditional bounds accuracy, which a regression does not have")
         return replace(self, generation=generation, graded=graded and not generation, top_k=top_k)
 

@@ -35,9 +35,9 @@ def describe_bundle(bundle: AnyBundle) -> str:
 
 def _model(info: ModelInfo) -> list[tuple[str, str]]:
     labels = ", ".join(info.labels[:10]) + (", ..." if len(info.labels) > 10 else "")
-    named = info.task not in ("regression", "reranking", "question-answering")
+    named = TASKS[info.task].objective in ("softmax", "sigmoid")
     given = {True: "pairs of texts", False: "single texts", "queries": "a query and its documents"}
-    limit = "in windows of" if info.task == "question-answering" else "cut to"
+    limit = "in windows of" if TASKS[info.task].windows else "cut to"
     return [
         ("Task", info.task + (f": {labels}" if named else "")),
         (

@@ -11,6 +11,7 @@ from offramp.data.records import listed, usable
 from offramp.data.rows import Row
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.tasks import TASKS
 
 _IGNORE = "(--column label= ignores the labels)"
 _TRUTH = {"false": "0", "true": "1"}
@@ -25,9 +26,9 @@ def gold_scores(rows: Sequence[Row], task: str, labels: Sequence[str]) -> Array:
     for scores, row in zip(gold, rows, strict=True):
         if usable(row.label, f"{row.where} {_IGNORE}") is None:
             scores[:] = np.nan
-        elif task == "regression":
+        elif TASKS[task].objective == "regression":
             scores[0] = _number(row)
-        elif task == "multi-label":
+        elif TASKS[task].objective == "sigmoid":
             scores[[_index(name, labels, row) for name in _label_set(row, labels)]] = 1
         else:
             scores[_index(row.label, labels, row)] = 1

@@ -22,19 +22,15 @@ from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.schema import Activation, Tokenization
 from offramp.runtime.tasks import TASKS
 from offramp.runtime.tasks.answers import WINDOW
+from offramp.runtime.tasks.base import SEQUENCE
 
 WHAT_WORKS = (
     "offramp exports fine-tuned classifiers, regressors, rerankers, taggers and extractive "
     f"question answerers of: {', '.join(FAMILIES)}"
 )
 # The end of transformers' class name, for tasks other than those of a sequence classifier.
-HEADS = {
-    "token-classification": "ForTokenClassification",
-    "question-answering": "ForQuestionAnswering",
-    "image-classification": "ForImageClassification",
-}
-SCORED = ("regression", "reranking")
-SEQUENCE = "ForSequenceClassification"
+HEADS = {name: task.architecture for name, task in TASKS.items() if task.architecture != SEQUENCE}
+SCORED = [name for name, task in TASKS.items() if task.objective in ("regression", "ranking")]
 
 
 @dataclass(frozen=True)
@@ -84,20 +80,18 @@ def load_checkpoint(
     check_options(config)
     taught = "DeiTForImageClassificationWithTeacher"
     name = (
-        taught
-        if taught in (config.architectures or ())
-        else "AutoModel" + HEADS.get(task, SEQUENCE)
+        taught if taught in (config.architectures or ()) else "AutoModel" + TASKS[task].architecture
     )
     check_labels(source, config, task)
     model, encoder = load_weights(source, name, f"; {WHAT_WORKS}"), None
-    if task == "image-classification":
+    if TASKS[task].kind == "images":
         tokenizer, tokenization, described = _for_images(source, model, max_length)
     else:
         tokenizer = load_tokenizer(source, model)
         if (
             task not in HEADS
             and pairs
-            and (task == "reranking" or cross_encoder.saved_as_one(source))
+            and (TASKS[task].kind == "queries" or cross_encoder.saved_as_one(source))
         ):
             encoder = cross_encoder.load(source, config)
             tokenizer = encoder.tokenizer
@@ -157,7 +151,7 @@ def _of_sequences(config: Any, asked: str | None) -> tuple[str, Activation]:
     else:
         found = "regression" if single else "classification"
     task = asked or found
-    if task in (("classification",) if single else ("regression", "reranking")):
+    if task in (["classification"] if single else SCORED):
         raise OfframpError(f"--task {task} does not fit a model with {config.num_labels} output(s)")
     if task == "classification":
         return task, "softmax"
@@ -178,7 +172,7 @@ def _tokenization(
                 f"{source}'s tokenizer gives {types} token types, and its model has embeddings "
                 f"for {table.num_embeddings} (type_vocab_size)"
             )
-    windows = task == "question-answering"
+    windows = TASKS[task].windows
     shortest = (tokenizer.num_special_tokens_to_add(pair=pairs) + 2) * (4 if windows else 1)
     if max_length is not None and not shortest <= max_length <= positions:
         raise OfframpError(f"--max-length must be from {shortest} to {positions}, got {max_length}")
@@ -193,7 +187,7 @@ def _tokenization(
         truncation_side=tokenizer.truncation_side,
         token_types=typed,
         split_special_tokens=tokenizer.split_special_tokens,
-        unknown_id=tokenizer.unk_token_id if task == "token-classification" else None,
+        unknown_id=tokenizer.unk_token_id if TASKS[task].aggregates else None,
     )
 
 

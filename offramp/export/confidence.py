@@ -18,13 +18,13 @@ def fit_temperature(logits: Tensor, wanted: Tensor, teacher: Teacher) -> float |
 
     For a reranker, it is the usual error of a logit.
     """
-    if teacher.task == "regression":
+    if teacher.objective == "regression":
         return None
-    if teacher.task == "reranking":
+    if teacher.objective == "ranking":
         return max(float((logits - wanted).std(correction=0)), 1e-6)
 
     def surprise(temperature: float) -> float:
-        if teacher.task == "multi-label":
+        if teacher.objective == "sigmoid":
             answers = (wanted > 0).float()
             return float(functional.binary_cross_entropy_with_logits(logits / temperature, answers))
         return float(functional.cross_entropy(logits / temperature, wanted.argmax(1)))
@@ -36,10 +36,10 @@ def fit_temperature(logits: Tensor, wanted: Tensor, teacher: Teacher) -> float |
 
 def meta_features(state: Tensor, logits: Tensor, teacher: Teacher) -> Tensor:
     """As `offramp.graphs.heads` lays them out. For a classifier, the last is the gap."""
-    if teacher.task == "regression":
+    if teacher.objective == "regression":
         return torch.cat([state, logits], 1)
     gap = teacher.gaps(logits)[:, None]
-    if teacher.task == "multi-label":
+    if teacher.objective == "sigmoid":
         return torch.cat([state, logits.sigmoid(), gap.sigmoid(), gap], 1)
     probabilities = logits.softmax(1)
     return torch.cat([state, probabilities, probabilities.amax(1, keepdim=True), gap], 1)
@@ -54,7 +54,7 @@ class Meta(nn.Module):
     def __init__(self, features: Tensor, teacher: Teacher) -> None:
         super().__init__()
         self.gap = torch.zeros(features.shape[1])  # picks the gap out, in the teacher's units
-        if teacher.task != "regression":
+        if teacher.objective != "regression":
             self.gap[-1] = 1 / teacher.scale()
         self.curve = nn.Parameter(torch.tensor([1.0, 0.0]))  # slope, intercept
         self.up = Standardized(features, META_WIDTH)

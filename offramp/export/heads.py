@@ -30,7 +30,7 @@ def train_heads(backbone: Backbone, examples: Examples, teacher: Teacher) -> dic
     spec, depths = backbone.spec, range(1, len(backbone.spec.layers))
     weights = WeightStore(backbone.folder, "weights.heads")
     seen, unseen = np.flatnonzero(~examples.held_back), np.flatnonzero(examples.held_back)
-    own = _own_classifier(backbone) if teacher.task == "image-classification" else None
+    own = _own_classifier(backbone) if TASKS[teacher.task].kind == "images" else None
     heads = {}
     with (
         tempfile.TemporaryFile(dir=backbone.folder) as file,  # not /tmp, which may be memory

@@ -18,16 +18,10 @@ from offramp.runtime.bundle import Bundle, read_manifest
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.losses import own_function
-from offramp.runtime.schema import Kind
+from offramp.runtime.tasks import TASKS
 from offramp.runtime.workers import thread_count
 
-# What a task reads. The others take single texts or pairs, as their data has them.
-KINDS: dict[str, Kind] = {
-    "reranking": "queries",
-    "token-classification": False,
-    "question-answering": True,
-    "image-classification": "images",
-}
+KINDS = {name: task.kind for name, task in TASKS.items() if task.kind is not None}
 
 
 def export(
@@ -67,7 +61,7 @@ def export(
     generates = config.model_type in GENERATORS
     asked.check(generates)
     task = "generation" if generates else task_of(source, config, asked.task)[0]
-    if asked.aggregation and task != "token-classification":
+    if asked.aggregation and (generates or not TASKS[task].aggregates):
         raise OfframpError(
             f"--aggregation is for token-classification, and this model's task is {task}"
         )

@@ -62,7 +62,7 @@ def write_model(
         tokenization=tokenization,
         heads="heads.json",
         parity_error=0,
-        aggregation=(options.aggregation or "simple") if task == "token-classification" else None,
+        aggregation=(options.aggregation or "simple") if TASKS[task].aggregates else None,
     )
     reader = TASKS[task](info, folder / tokenization.file)
     parity_error = check_parity(source, checkpoint, backbone, reader, splits.fit)
@@ -71,7 +71,7 @@ def write_model(
     items = (reader.encode(row.input, row.where) for row in splits.fit)
     backbone = backbone.with_int8(row for item in items for row in item.rows)
     examples, margin = make_examples(backbone, reader, splits.fit), settings.margin
-    if task == "regression" and margin is None:
+    if reader.objective == "regression" and margin is None:
         margin = _default_margin(scores_of(examples.logits[: examples.num_real], activation))
     teacher = Teacher.of(task, activation, margin, examples.logits, examples.owners)
     heads = train_heads(backbone, examples, teacher)

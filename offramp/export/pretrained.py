@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.tasks import TASKS
 
 # Weights that published checkpoints carry and that no model of offramp's tasks reads: the heads of
 # pretraining, a pooler under another head, and buffers that older transformers saved.
@@ -60,7 +61,7 @@ def check_labels(source: str, config: Any, task: str) -> None:
             f"{source}'s id2label must name the labels 0 to {config.num_labels - 1}, and has "
             + _some(map(str, sorted(config.id2label)))
         )
-    if task == "question-answering" and config.num_labels != 2:
+    if TASKS[task].objective == "span" and config.num_labels != 2:
         raise OfframpError(f"{source} has {config.num_labels} labels, and not a start and an end")
 
 

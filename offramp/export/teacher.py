@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from offramp.runtime.engine import Array
 from offramp.runtime.schema import Activation
+from offramp.runtime.tasks import TASKS
 
 TYPICAL_GAP = 3.5  # targets are tempered until the median row is this many logits from a change
 SPAN_SCALE = 1.5
@@ -34,15 +35,19 @@ class Teacher:
             return cls(
                 task, activation, None, torch.from_numpy(np.concatenate(list(logits))), starts
             )
-        if task == "reranking":  # by logits, which alone decide the order
+        if TASKS[task].objective == "ranking":  # by logits, which alone decide the order
             margin = RANKING_MARGIN * max(float(logits.std()), 1e-6)
             return cls(task, "none", margin, torch.from_numpy(logits), queries=owners)
         return cls(task, activation, margin, torch.from_numpy(logits))
 
     @property
+    def objective(self) -> str:
+        return TASKS[self.task].objective
+
+    @property
     def scores(self) -> bool:
         """Whether the answer is a number, and not a choice."""
-        return self.task in ("regression", "reranking")
+        return self.objective in ("regression", "ranking")
 
     def wanted(self, rows: Array) -> Tensor:
         if self.starts is None:
@@ -64,14 +69,14 @@ class Teacher:
             sums = torch.zeros(len(counts)).index_add(0, query, logits[:, 0])
             shared: Tensor = FORGIVEN * (counts > 1) * sums / counts
             return logits - shared[query, None]
-        if self.starts is None or self.task != "question-answering":
+        if self.starts is None or self.objective != "span":
             return logits
         parts = logits.split(np.diff(self.starts)[rows].tolist())
         return nn.utils.rnn.pad_sequence(list(parts), True, -1e4).transpose(1, 2).flatten(0, 1)
 
     def gaps(self, logits: Tensor) -> Tensor:
         """[rows]: how far a classifier's logits are from another answer."""
-        if self.task == "multi-label":
+        if self.objective == "sigmoid":
             return logits.abs().amin(1)
         first, second = logits.topk(2).values.unbind(1)
         return first - second
@@ -80,13 +85,13 @@ class Teacher:
         """The size of a meaningful change in a logit."""
         if self.scores:
             return max(float(self.logits.std()), 1e-6)
-        if self.task == "question-answering":
+        if self.objective == "span":
             return SPAN_SCALE
         return max(float(self.gaps(self.logits).median()) / TYPICAL_GAP, 1e-6)
 
     def loss(self, found: Tensor, wanted: Tensor, scale: float) -> Tensor:
         """Of `choices`."""
-        if self.task == "multi-label":
+        if self.objective == "sigmoid":
             return functional.binary_cross_entropy_with_logits(
                 found / scale, (wanted / scale).sigmoid()
             )

@@ -6,18 +6,19 @@ from offramp.graphs.encoder import mean_pool, mlp
 from offramp.graphs.layouts.base import Layout
 from offramp.graphs.positions import convolve
 from offramp.graphs.spec import ExitHead
+from offramp.runtime.tasks import TASKS
 
 
 def exit_head(g: Layout, x: str, head: ExitHead, task: str, measure: str) -> tuple[str, str]:
     """The logits of each row or each token, and the confidence [rows], all in fp32."""
-    state, logits = predict(g, x, head)
-    if task in ("reranking", "question-answering"):
+    (state, logits), objective = predict(g, x, head), TASKS[task].objective
+    if objective in ("ranking", "span"):
         # These logits compete within a query or a row, so a measure cannot score one alone.
         confidence = _scaled(g, logits, head)
     else:
-        confidence = CONFIDENCES[measure](g, head, task, state, logits)
+        confidence = CONFIDENCES[measure](g, head, objective, state, logits)
     if head.pooling is None:
-        confidence = _row_confidence(g, task, g.pad(confidence))
+        confidence = _row_confidence(g, objective, g.pad(confidence))
     return logits, g.op("Reshape", confidence, g.constant([-1]))
 
 
@@ -42,20 +43,20 @@ def predict(g: Layout, x: str, head: ExitHead) -> tuple[str, str]:
     return state, g.op("Add", logits, g.linear(summary, head.skip))
 
 
-def _row_confidence(g: Layout, task: str, scores: str) -> str:
+def _row_confidence(g: Layout, objective: str, scores: str) -> str:
     """The chance that a row's whole answer is right, from its tokens' scores [rows, length, n]."""
     mask, axis = g.op("Unsqueeze", g.mask(), g.constant([2])), g.constant([1])
-    if task == "question-answering":  # the likeliest start, times the likeliest end
+    if objective == "span":  # the likeliest start, times the likeliest end
         chances = g.op("Softmax", g.op("Where", mask, scores, g.like(scores, -1e30)), axis=1)
         return g.op("ReduceProd", g.op("ReduceMax", chances, axis, keepdims=0), axis)
     return g.op("ReduceProd", g.op("Where", mask, scores, g.like(scores, 1.0)), axis)
 
 
-def _meta(g: Layout, head: ExitHead, task: str, state: str, logits: str) -> str:
+def _meta(g: Layout, head: ExitHead, objective: str, state: str, logits: str) -> str:
     """CATs' meta consistency classifier: the chance that this exit agrees with the original."""
-    if task == "regression":
+    if objective == "regression":
         features = [state, logits]
-    elif task == "multi-label":
+    elif objective == "sigmoid":
         gap = _least_margin(g, logits)
         features = [state, g.op("Sigmoid", logits), g.op("Sigmoid", gap), gap]
     else:
@@ -67,10 +68,10 @@ def _meta(g: Layout, head: ExitHead, task: str, state: str, logits: str) -> str:
     return g.op("Sigmoid", mlp(g, g.op("Concat", *features, axis=-1), head.meta))
 
 
-def _softmax(g: Layout, head: ExitHead, task: str, state: str, logits: str) -> str:
+def _softmax(g: Layout, head: ExitHead, objective: str, state: str, logits: str) -> str:
     """The top probability after temperature scaling; for multi-label, the least sure label's."""
     scaled = _scaled(g, logits, head)
-    if task == "multi-label":
+    if objective == "sigmoid":
         return g.op("Sigmoid", _least_margin(g, scaled))
     return _largest(g, g.op("Softmax", scaled))
 

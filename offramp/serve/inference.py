@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from offramp.runtime.errors import OfframpError, look_up
+from offramp.runtime.tasks import TASKS
 from offramp.runtime.version import __version__
 from offramp.serve.plain import ERRORS
 from offramp.serve.responses import as_json
@@ -26,15 +27,7 @@ INPUTS = {
     "context": "text_pair",
     "image": "image",
 }
-_SCORED = {"score": "FP32", "exit_layer": "INT32", "truncated": "BOOL"}
-OUTPUTS = {
-    "classification": {"label": "BYTES", **_SCORED},
-    "multi-label": {"label": "BYTES", "labels": "BYTES", **_SCORED},
-    "regression": _SCORED,
-    "reranking": {"order": "INT32", "scores": "FP32", "exit_layers": "INT32", "truncated": "BOOL"},
-    "token-classification": {"entities": "BYTES", "exit_layer": "INT32", "truncated": "BOOL"},
-    "question-answering": {"answer": "BYTES", "start": "INT32", "end": "INT32", **_SCORED},
-    "image-classification": {"label": "BYTES", **_SCORED},
+OUTPUTS = {name: task.outputs for name, task in TASKS.items()} | {
     "generation": {
         "text": "BYTES",
         "exit_layers": "INT32",

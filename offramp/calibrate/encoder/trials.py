@@ -26,7 +26,7 @@ from offramp.runtime.batches import MAX_BATCH_TOKENS, PackedRunner
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.tasks import ONE_LABEL, scores_of
+from offramp.runtime.tasks import scores_of
 
 SPEED_TOKENS = 3_000
 RUN_ALONE = 64  # of the served plan's rows, to show that batching changes nothing
@@ -143,7 +143,7 @@ class EncoderTrials(Trials):
 
     def _by_class(self, sample: Sample) -> dict[str, Sample]:
         """By the label that the original gives, where the task has one."""
-        if self._info.task not in ONE_LABEL:
+        if not self.bench.task.one_label:
             return {}
         labels = names_of(self._info.labels)
         chosen = by_name(logits_of(self.judge.original), self._info.labels).argmax(1)

@@ -7,7 +7,7 @@ from offramp.runtime.tasks.images import ClassifyImage
 from offramp.runtime.tasks.labels import Classify, ClassifyMany, Regress
 from offramp.runtime.tasks.ranking import Rank
 
-__all__ = ["LABELLED", "ONE_LABEL", "TASKS", "Item", "Result", "Task", "scores_of"]
+__all__ = ["TASKS", "Item", "Result", "Task", "scores_of"]
 
 TASKS: dict[str, type[Task]] = {
     "classification": Classify,
@@ -18,5 +18,3 @@ TASKS: dict[str, type[Task]] = {
     "question-answering": Extract,
     "image-classification": ClassifyImage,
 }
-ONE_LABEL = ("classification", "image-classification")
-LABELLED = (*ONE_LABEL, "multi-label", "regression")  # a file's `label` can be set against these

@@ -10,7 +10,7 @@ import tokenizers
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import TooLargeError
 from offramp.runtime.inputs import Text
-from offramp.runtime.tasks.base import Item, Task, scores_of, trimmed
+from offramp.runtime.tasks.base import OF_SCORES, Item, Task, scores_of, trimmed
 from offramp.runtime.tasks.labels import Score
 
 WINDOW, MOST_OVERLAP = 384, 128  # tokens
@@ -44,7 +44,11 @@ def overlap(max_length: int) -> int:
 class Extract(Task):
     """A context's windows leave together, once any of them is sure of its answer."""
 
-    teams = True
+    objective = "span"
+    architecture = "ForQuestionAnswering"
+    kind = True
+    outputs = {"answer": "BYTES", "start": "INT32", "end": "INT32"} | OF_SCORES
+    windows = teams = True
 
     def encode(self, given: Text, where: str = "an input") -> Item:
         limit, template = self.info.tokenization.max_length, self.tokenizer.pair

@@ -1,17 +1,22 @@
 """What a task is: how an input becomes rows of tokens, and their logits a result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from offramp.runtime.engine import Array
 from offramp.runtime.inputs import Text
-from offramp.runtime.schema import Activation, ModelInfo
+from offramp.runtime.schema import Activation, Kind, ModelInfo
 from offramp.runtime.tokenizer import Tokenizer, Tokens
+
+Objective = Literal["softmax", "sigmoid", "regression", "ranking", "span"]
+SEQUENCE = "ForSequenceClassification"
+OF_RESULTS = {"exit_layer": "INT32", "truncated": "BOOL"}
+OF_SCORES = {"score": "FP32", **OF_RESULTS}
 
 
 class Item(NamedTuple):
@@ -40,8 +45,20 @@ class Result:
 
 
 class Task(ABC):
-    """Configured once, so that threads can share it."""
+    """Configured once, so that threads can share it.
 
+    Its class variables are the facts that export, calibration and the server go by.
+    """
+
+    # How its logits make an answer. That decides what a head learns, and its confidence.
+    objective: ClassVar[Objective] = "softmax"
+    architecture: ClassVar[str] = SEQUENCE  # the end of transformers' class name
+    kind: ClassVar[Kind | None] = None  # of input; None for single texts or pairs, as the data has
+    outputs: ClassVar[Mapping[str, str]]  # the result's fields, with their KServe data types
+    labelled: ClassVar[bool] = False  # a data file's `label` can be set against its answer
+    one_label: ClassVar[bool] = False  # the answer is one class, so losses are counted by class
+    windows: ClassVar[bool] = False  # a long input is read in windows, and not cut
+    aggregates: ClassVar[bool] = False  # it joins tokens into entities
     # An input may have several rows, and whether one leaves depends on the others: see `leaving`.
     teams: ClassVar[bool] = False
 

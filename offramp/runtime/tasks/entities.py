@@ -11,7 +11,7 @@ import numpy as np
 
 from offramp.runtime.engine import Array
 from offramp.runtime.inputs import Text
-from offramp.runtime.tasks.base import Item, Result, Task, scores_of, trimmed
+from offramp.runtime.tasks.base import OF_RESULTS, Item, Result, Task, scores_of, trimmed
 
 OUTSIDE = "O"
 # Begin, single and unit; and end, last, single and unit.
@@ -41,6 +41,11 @@ class _Details(NamedTuple):
 
 
 class Tag(Task):
+    architecture = "ForTokenClassification"
+    kind = False
+    outputs = {"entities": "BYTES"} | OF_RESULTS
+    aggregates = True
+
     @cached_property
     def marks_ends(self) -> bool:
         """Whether its tags are such as BIOES or BILOU. The pipeline knows only B and I."""

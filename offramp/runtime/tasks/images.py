@@ -53,6 +53,9 @@ class Preprocessing(Document):
 
 
 class ClassifyImage(Classify):
+    architecture = "ForImageClassification"
+    kind = "images"
+
     def open(self, path: Path) -> None:
         try:
             from PIL import Image, ImageOps, UnidentifiedImageError

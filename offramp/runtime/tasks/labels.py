@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from offramp.runtime.tasks.base import Item, Result, Task, scores_of
+from offramp.runtime.tasks.base import OF_SCORES, Item, Objective, Result, Task, scores_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,10 @@ class MultiLabel(Classification):
 
 
 class Regress(Task):
+    objective: ClassVar[Objective] = "regression"
+    outputs = OF_SCORES
+    labelled = True
+
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Score:
         scores = scores_of(np.array(logits[0], np.float32), self.info.activation).tolist()
         return self._of(scores, exit_layer=depths[0], truncated=item.rows[0].truncated)
@@ -34,12 +38,20 @@ class Regress(Task):
 
 
 class Classify(Regress):
+    objective: ClassVar[Objective] = "softmax"
+    outputs = {"label": "BYTES"} | OF_SCORES
+    one_label = True
+
     def _of(self, scores: list[float], **common: Any) -> Classification:
         top = max(scores)
         return Classification(label=self.info.labels[scores.index(top)], score=top, **common)
 
 
 class ClassifyMany(Classify):
+    objective = "sigmoid"
+    outputs = {"label": "BYTES", "labels": "BYTES"} | OF_SCORES
+    one_label = False
+
     def _of(self, scores: list[float], **common: Any) -> MultiLabel:
         chosen = (label for label, x in zip(self.info.labels, scores, strict=True) if x > 0.5)
         names = tuple(dict.fromkeys(chosen))  # two classes may have one name

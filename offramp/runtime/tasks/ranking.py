@@ -10,6 +10,8 @@ from offramp.runtime.engine import Array
 from offramp.runtime.inputs import Query, Text
 from offramp.runtime.tasks.base import Item, Result, Task, scores_of
 
+OF_RANKINGS = {"order": "INT32", "scores": "FP32", "exit_layers": "INT32", "truncated": "BOOL"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Ranking(Result):
@@ -31,6 +33,9 @@ class Ranking(Result):
 class Rank(Task):
     """A head's `confidence` is its logit, in units of its usual error."""
 
+    objective = "ranking"
+    kind = "queries"
+    outputs = OF_RANKINGS
     teams = True
 
     def encode(self, given: Query, where: str = "an input") -> Item:
