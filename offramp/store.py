@@ -65,6 +65,7 @@ def commit_export(
         folder=folder.name,
         specs=specs,
         targets={},
+        earlier_targets={},
         files={path.name: sha256(path) for path in sorted(folder.iterdir())},
         **documents,
     )

@@ -7,7 +7,8 @@ from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import AnyBundle, open_bundle
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.gpu.plans import builder_name, plan_for
-from offramp.runtime.hardware import cache_folder
+from offramp.runtime.hardware import cache_folder, caching_in
+from offramp.runtime.targets import certificates, in_order, replaying
 
 BACKEND = "tensorrt"
 
@@ -24,20 +25,43 @@ def build(
     bundle, folder = open_bundle(root), cache_dir or cache_folder()
     if folder.resolve().is_relative_to(bundle.root.resolve()):
         raise OfframpError(f"{folder} is inside the bundle, which must hold no executable plan")
-    for name, graph in _graphs(bundle, offered if precision == "auto" else (precision,)):
-        yield plan_for(bundle, name, graph, folder)
-
-
-def _graphs(bundle: AnyBundle, precisions: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
+    precisions = offered if precision == "auto" else (precision,)
     if BACKEND in bundle.manifest.targets:
-        policy, _ = bundle.target(BACKEND)
-        if policy.precision not in precisions:
-            raise OfframpError(
-                f"{bundle.root} is certified in {policy.precision} on {BACKEND}; "
-                "leave out --precision, or calibrate again"
-            )
-        yield from ((name, bundle.path(name).read_bytes()) for name in policy.graphs)
-        return
+        yield from _certified_plans(bundle, precisions, folder)
+    else:
+        yield from (plan_for(bundle, *part, folder) for part in _parts(bundle, precisions))
+
+
+def _certified_plans(
+    bundle: AnyBundle, precisions: tuple[str, ...], folder: Path
+) -> Iterator[Path]:
+    """Of each target that `load` tries on this machine; with no GPU, of all."""
+    found = certificates(bundle, BACKEND)
+    wanted = {target: each for target, each in found.items() if each.precision in precisions}
+    if not wanted:
+        certified = " and ".join(sorted({each.precision for each in found.values()}))
+        raise OfframpError(
+            f"{bundle.root} is certified in {certified} on {BACKEND}; "
+            "leave out --precision, or calibrate again"
+        )
+    chooses = len(wanted) > 1 and _runs_here()
+    for target in in_order(wanted) if chooses else wanted:
+        for name in bundle.policy(target.policy).graphs:
+            yield plan_for(bundle, name, bundle.path(name).read_bytes(), folder)
+        with caching_in(folder):
+            if chooses and replaying(bundle, target, wanted[target], 1):
+                return
+
+
+def _runs_here() -> bool:
+    try:
+        BACKENDS[BACKEND].environment()
+    except OfframpError:
+        return False
+    return True
+
+
+def _parts(bundle: AnyBundle, precisions: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
     # Only here, since a calibrated bundle builds without the `calibrate` extra.
     from offramp.calibrate.parts import parts
     from offramp.calibrate.settings import Settings

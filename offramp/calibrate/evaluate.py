@@ -32,6 +32,7 @@ from offramp.runtime.losses import Given, Loss, certified_loss
 from offramp.runtime.passage import outcomes
 from offramp.runtime.predictor import Predictor
 from offramp.runtime.schema import Document
+from offramp.runtime.targets import as_served
 from offramp.runtime.tasks import TASKS, scores_of
 from offramp.runtime.workers import require_count, thread_count
 
@@ -79,17 +80,13 @@ def evaluate(
 ) -> Evaluation | TextEvaluation:
     look_up(BACKENDS, backend, "backend")
     read_manifest(root)  # before standard input is waited for
-    options = (
-        backend,
-        thread_count(threads),
-        require_count("batch_size", batch_size),
-        distance,
-        check,
-    )
+    count = thread_count(threads)
+    options = backend, count, require_count("batch_size", batch_size), distance, check
     data = rereadable(data)
 
     def of(bundle: AnyBundle) -> Evaluation | TextEvaluation:
         rows = list(read_rows(data, columns, bundle.info.kind))
+        bundle = as_served(bundle, backend, count)
         if isinstance(bundle, GeneratorBundle):
             return evaluate_texts(bundle, rows, *options)
         return _evaluate_encoder(bundle, rows, *options)

@@ -97,8 +97,9 @@ def certify_bundle(bundle: AnyBundle, splits: Splits, settings: Settings) -> Cer
 
 
 def _last_levels(bundle: AnyBundle, options: Mapping[str, Any]) -> dict[str, Any]:
-    targets = bundle.manifest.targets
-    target = targets.get(options.get("backend", "cpu")) or next(iter(targets.values()), None)
+    from offramp.calibrate.target import served_or_newest
+
+    target = served_or_newest(bundle, options.get("backend", "cpu"), options.get("threads"))
     if target is None:
         return {}
     last = bundle.certificate(target.certificate)

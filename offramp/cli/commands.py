@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from offramp.cli import options
-from offramp.cli.serve import serve
+from offramp.cli.serve import on_mismatch, serve
 from offramp.runtime.version import __version__
 
 ALARM = 3  # an exit code of its own, so that a script can tell it from an error
@@ -82,6 +82,7 @@ def calibrate(
 @options.data(required=False)
 @options.columns
 @options.full
+@on_mismatch
 @click.option("--max-new-tokens", type=options.COUNT, help="Generation.  [default: as certified]")
 @click.option("--color", is_flag=True, help="Generation: print text, coloured by exit layer.")
 @options.batch_size
@@ -201,10 +202,10 @@ def build(bundle: Path, **settings: Any) -> None:
 @options.as_json
 def inspect(bundle: Path, as_json: bool) -> None:
     """Check BUNDLE's files, and show its model and certificates."""
-    from offramp.cli.report import bundle_as_json, describe_bundle
+    from offramp.cli.targets_report import all_as_json, describe_all
     from offramp.runtime.bundle import reading
 
-    found = reading(bundle, bundle_as_json if as_json else describe_bundle)
+    found = reading(bundle, all_as_json if as_json else describe_all)
     click.echo(json.dumps(found, indent=2) if as_json else found)
 
 
@@ -217,8 +218,8 @@ def _json(found: Any) -> str:
 
 
 def _summarize(root: Path, backend: str | None) -> None:
-    from offramp.cli.report import describe_target
+    from offramp.cli.targets_report import describe_calibrated
     from offramp.runtime.bundle import bundle_of, read_manifest
 
-    summary = describe_target(bundle_of(root, read_manifest(root)), backend or "cpu")
+    summary = describe_calibrated(bundle_of(root, read_manifest(root)), backend or "cpu")
     click.echo(f"\n{summary}\n\nWrote {root}", err=True)

@@ -11,6 +11,12 @@ from offramp.cli import options
 SECONDS = click.FloatRange(min=0, max=86_400, min_open=True)
 AUDIT = {"audit": "share", "on_alarm": "on_alarm", "audit_state": "state", "distance": "loss"}
 
+on_mismatch = click.option(
+    "--on-mismatch",
+    type=click.Choice(["error", "full"]),
+    help="`full` serves the reference where no certificate holds.  [default: error]",
+)
+
 
 @click.command()
 @options.folder_or_repository
@@ -42,6 +48,7 @@ AUDIT = {"audit": "share", "on_alarm": "on_alarm", "audit_state": "state", "dist
 )
 @options.distance
 @options.full
+@on_mismatch
 @options.backend
 @options.threads
 def serve(bundle: str, host: str, port: int, api_key: str | None, **settings: Any) -> None:

@@ -34,6 +34,7 @@ from offramp.runtime.generation.writer import prompter_of
 from offramp.runtime.inputs import Text
 from offramp.runtime.losses import OF_TEXTS, certified_loss
 from offramp.runtime.schema import MANIFEST
+from offramp.runtime.targets import as_served
 from offramp.runtime.workers import thread_count
 
 ROWS, TEXTS = 256, 32  # timed by default: an encoder's, and a generator's
@@ -61,7 +62,9 @@ def profile(
     counts = list(dict.fromkeys(map(thread_count, threads))) or [thread_count(None)]
     with tempfile.TemporaryDirectory(prefix="offramp-") as folder:
         # All else reads the copy, since a writer may replace the bundle's files meanwhile.
-        original, bundle = reading(root, lambda found: (found, _copy(found, Path(folder))))
+        original, bundle = reading(
+            root, lambda found: (found, _copy(as_served(found, backend, counts[-1]), Path(folder)))
+        )
         _check_outputs(original, data, [path for path in (report, trace) if path])
         count = rows or max([ROWS if isinstance(bundle, Bundle) else TEXTS, *batch_sizes])
         sample, unseen = _sample(bundle, data, columns, max(OUTLOOK_FACTOR * count, FEWEST_UNSEEN))

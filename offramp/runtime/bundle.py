@@ -28,6 +28,7 @@ from offramp.runtime.schema import (
     Manifest,
     ModelInfo,
     Policy,
+    Target,
     checksum,
 )
 from offramp.runtime.tasks import TASKS
@@ -108,7 +109,10 @@ class Files(Generic[M, P, C]):
             raise _invalid(path, error) from None
 
     def target(self, backend: str) -> tuple[P, C]:
-        """What `backend` serves, once it is shown to be what its certificate describes."""
+        """The newest for `backend`, once it is shown to be what its certificate describes.
+
+        It may be for another kind of machine; `targets.as_served` finds this one's.
+        """
         if backend not in self.manifest.targets:
             raise OfframpError(
                 f"{self.root} is not calibrated for the {backend} backend; run "
@@ -131,6 +135,10 @@ class Files(Generic[M, P, C]):
             notes = (*certificate.notes, outdated.CALIBRATE_AGAIN)
             certificate = certificate.model_copy(update={"notes": notes})
         return policy, certificate
+
+    def only(self, backend: str, target: Target) -> "AnyBundle":
+        """This bundle as if `backend` had no other target. It is for reading."""
+        return bundle_of(self.root, self.manifest.with_targets(backend, target))
 
     @contextmanager
     def using_specs(self) -> Iterator[None]:

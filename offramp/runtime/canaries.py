@@ -12,6 +12,7 @@ from offramp.runtime.certificate import Canary, Certificate
 from offramp.runtime.errors import OfframpError, warn
 from offramp.runtime.gpu.shapes import TIERS
 from offramp.runtime.inputs import Text
+from offramp.runtime.kinds import kind_name
 from offramp.runtime.outdated import CALIBRATE_AGAIN
 from offramp.runtime.version import __version__
 
@@ -47,24 +48,38 @@ def record(model: Probed, pairs: bool, backend: str) -> tuple[Canary, ...]:
 
 
 def checked(certificate: C, model: Probed, bundle: AnyBundle) -> C:
-    """The certificate with a note on whatever has changed since, if its canaries replay."""
-    backend, canaries = certificate.backend, certificate.canaries
-    changes = tuple(
-        f"calibrated with {name} {certificate.environment.get(name)}, running with {value}"
-        for name, value in environment(BACKENDS[backend]).items()
-        if certificate.environment.get(name) != value
+    if not replay(certificate, model):
+        raise moved([certificate], bundle)
+    return noted(certificate, bundle)
+
+
+def replay(certificate: Certificate, model: Probed) -> bool:
+    canaries = certificate.canaries
+    outputs = _probe(model, [Text(c.text, c.text_pair) for c in canaries], certificate.backend)
+    return all(_same(found, c.outputs) for found, c in zip(outputs, canaries, strict=True))
+
+
+def moved(certificates: Sequence[Certificate], bundle: AnyBundle) -> CanariesMoved:
+    """The error for a machine on which none of a backend's `certificates` replays."""
+    backend = certificates[0].backend
+    if len(certificates) == 1:
+        changes = "; ".join(_changes(certificates[0]))
+        cause = (f" ({changes})" if changes else "") + ", so its certificate does not hold"
+    else:
+        kinds = " and on ".join(kind_name(each.environment) for each in certificates)
+        here = kind_name(environment(BACKENDS[backend]))
+        cause = f" on {kinds}, so none of its certificates holds on this {here}"
+    return CanariesMoved(
+        f"the canaries of {bundle.root} give other outputs here than at calibration{cause}; "
+        f"run `{bundle.calibrate_command(backend)}`"
     )
-    outputs = _probe(model, [Text(c.text, c.text_pair) for c in canaries], backend)
-    for found, canary in zip(outputs, canaries, strict=True):
-        if not _same(found, canary.outputs):
-            raise CanariesMoved(
-                f"the canaries of {bundle.root} give other outputs here than at calibration"
-                + (f" ({'; '.join(changes)})" if changes else "")
-                + f", so its certificate does not hold; run `{bundle.calibrate_command(backend)}`"
-            )
+
+
+def noted(certificate: C, bundle: AnyBundle) -> C:
+    """The certificate with a note on whatever has changed since."""
     if CALIBRATE_AGAIN in certificate.notes:
-        warn(f"{CALIBRATE_AGAIN} with `{bundle.calibrate_command(backend)}`")
-    return certificate.model_copy(update={"notes": certificate.notes + changes})
+        warn(f"{CALIBRATE_AGAIN} with `{bundle.calibrate_command(certificate.backend)}`")
+    return certificate.model_copy(update={"notes": certificate.notes + _changes(certificate)})
 
 
 def check_reference(model: Probed, on_cpu: Probed, pairs: bool, backend: str) -> None:
@@ -78,6 +93,15 @@ def check_reference(model: Probed, on_cpu: Probed, pairs: bool, backend: str) ->
             f"the original model gives other outputs on the {backend} backend than on the CPU, "
             "so this build of it cannot be trusted"
         )
+
+
+def _changes(certificate: Certificate) -> tuple[str, ...]:
+    recorded = certificate.environment
+    return tuple(
+        f"calibrated with {name} {recorded[name]}, running with {value}"
+        for name, value in environment(BACKENDS[certificate.backend]).items()
+        if recorded.get(name, value) != value
+    )
 
 
 def _probe(model: Probed, rows: Sequence[Text], backend: str) -> list[list[float]]:

@@ -13,7 +13,7 @@ import numpy.typing as npt
 import onnxruntime
 
 from offramp.runtime.errors import OfframpError, OutputError
-from offramp.runtime.hardware import cpu_name
+from offramp.runtime.hardware import cpu_name, instructions
 
 _sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -112,7 +112,11 @@ def _failed(graph: Path, error: Exception) -> OutputError:
 
 
 def environment() -> dict[str, str]:
-    return {"cpu": cpu_name(), "onnxruntime": onnxruntime.__version__}
+    return {
+        "cpu": cpu_name(),
+        "instructions": instructions(),
+        "onnxruntime": onnxruntime.__version__,
+    }
 
 
 def release_memory() -> None:

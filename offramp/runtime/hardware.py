@@ -5,12 +5,18 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import platformdirs
 
 CACHE_VARIABLE = "OFFRAMP_CACHE_DIR"
+# Those by which ONNX Runtime picks its kernels, as Linux names them.
+X86_EXTENSIONS = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8")
+ARM_EXTENSIONS = ("asimddp", "i8mm", "sve", "sme")
+
+_cache: ContextVar[Path | None] = ContextVar("cache", default=None)
 
 
 def usable_cpus(
@@ -42,11 +48,33 @@ def _quota_files(cgroup: Path, membership: Path) -> Iterator[tuple[Path, tuple[s
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("offramp"))
+    named = _cache.get() or os.environ.get(CACHE_VARIABLE)
+    return Path(named or platformdirs.user_cache_dir("offramp"))
+
+
+@contextmanager
+def caching_in(folder: Path) -> Iterator[None]:
+    """Within it, `folder` is this thread's `cache_folder`."""
+    token = _cache.set(folder)
+    try:
+        yield
+    finally:
+        _cache.reset(token)
 
 
 def cpu_name() -> str:
+    return _cpu_info("model name") or platform.processor() or platform.machine()
+
+
+def instructions() -> str:
+    """The architecture and, on Linux, its extensions."""
+    flags = _cpu_info("flags|Features").split()
+    found = [name for name in (*X86_EXTENSIONS, *ARM_EXTENSIONS) if name in flags]
+    return " ".join([platform.machine(), *found])
+
+
+def _cpu_info(field: str) -> str:
     with suppress(OSError):
-        if found := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M):
+        if found := re.search(rf"^(?:{field})\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M):
             return found[1]
-    return platform.processor() or platform.machine()
+    return ""

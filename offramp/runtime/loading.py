@@ -4,17 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from offramp.runtime import canaries
 from offramp.runtime.audit import Audit, Auditor, log
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.batching.dispatcher import Work
 from offramp.runtime.batching.encoder import EncoderWork
 from offramp.runtime.batching.generator import GeneratorWork
 from offramp.runtime.bundle import AnyBundle, reading
+from offramp.runtime.canaries import CanariesMoved
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError, look_up, warn
 from offramp.runtime.predictor import Predictor
-from offramp.runtime.workers import Worker, full_model, open_worker, require_count
+from offramp.runtime.targets import open_served
+from offramp.runtime.workers import Worker, full_model, require_count
 
 MAX_BATCH, MAX_QUEUE = 32, 1024
 
@@ -70,15 +71,12 @@ def load_folder(root: Path, options: Options) -> Loaded:
 def _load(bundle: AnyBundle, options: Options) -> Loaded:
     backend, threads = options.backend, options.threads
     if not options.full:
-        policy, certificate = bundle.target(backend)
-        served = open_worker(bundle, policy, BACKENDS[backend], threads)
         try:
-            return _audited(bundle, served, canaries.checked(certificate, served, bundle), options)
-        except canaries.CanariesMoved as problem:
+            return _audited(bundle, *open_served(bundle, backend, threads), options)
+        except CanariesMoved as problem:
             if options.on_mismatch == "error":
                 raise
             warn(f"serving the full model: {problem}")
-        del served  # or both models would be in memory at once
     return Loaded(full_model(bundle, backend, threads), None, options.max_batch)
 
 

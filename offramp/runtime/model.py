@@ -245,12 +245,12 @@ def load(
     max_queue: int = MAX_QUEUE,
     audit: Audit | None = None,
 ) -> Model:
-    """Check a bundle's files and load what its certificate describes.
+    """Check a bundle's files and load what is certified for this kind of machine.
 
     `bundle` is a folder, or a hub repository as `"OWNER/NAME[@REVISION]"`. `threads` defaults to
     the CPUs that the process may use. `full` serves the fp32 reference with no exits.
-    `on_mismatch="full"` serves it, with a warning, where this machine does not reproduce the
-    certificate's canaries. `max_batch` and `max_queue` count queued inputs.
+    `on_mismatch="full"` serves it, with a warning, where this machine reproduces the canaries of
+    none of the bundle's certificates. `max_batch` and `max_queue` count queued inputs.
     """
     options = Options(
         thread_count(threads), backend, full, on_mismatch, max_batch, max_queue, audit

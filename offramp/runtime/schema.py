@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -13,6 +13,7 @@ from pydantic import (
     PositiveInt,
     StringConstraints,
     field_validator,
+    model_validator,
 )
 
 FORMAT_VERSION = 5  # the newest that this release reads
@@ -114,7 +115,8 @@ class Manifest(Document):
     specs: dict[str, FileName]  # by precision; here, so that adding one changes no certified file
     reference: FileName  # a Policy: the original, in fp32
     ledger: FileName
-    targets: dict[str, Target]  # by backend
+    targets: dict[str, Target]  # by backend: the newest
+    earlier_targets: dict[str, tuple[Target, ...]] = later({})  # for other machines, newest first
     files: dict[FileName, str]  # SHA-256 by name
 
     @field_validator("specs")
@@ -123,6 +125,30 @@ class Manifest(Document):
         if "fp32" not in specs:
             raise ValueError("there is none for fp32")
         return specs
+
+    @model_validator(mode="after")
+    def _with_a_newest_target(self) -> Self:
+        if strays := self.earlier_targets.keys() - self.targets.keys():
+            raise ValueError(f"{min(strays)} has earlier targets and no newest one")
+        return self
+
+    @property
+    def all_targets(self) -> list[Target]:
+        return [target for backend in self.targets for target in self.targets_for(backend)]
+
+    def targets_for(self, backend: str) -> tuple[Target, ...]:
+        """One for each kind of machine, newest first."""
+        if backend not in self.targets:
+            return ()
+        return self.targets[backend], *self.earlier_targets.get(backend, ())
+
+    def with_targets(self, backend: str, newest: Target, *earlier: Target) -> Self:
+        by_backend = self.earlier_targets | {backend: earlier}
+        update = {
+            "targets": self.targets | {backend: newest},
+            "earlier_targets": {name: each for name, each in by_backend.items() if each},
+        }
+        return self.model_copy(update=update)
 
 
 def checksum(fields: Mapping[str, Any]) -> str:
