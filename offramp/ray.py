@@ -13,7 +13,7 @@ from offramp.runtime.errors import OfframpError
 from offramp.runtime.hub import repository_of
 from offramp.runtime.inputs import Input
 from offramp.runtime.loading import MAX_QUEUE
-from offramp.runtime.model import load
+from offramp.runtime.model import info_of, load
 from offramp.serve.app import create_app
 from offramp.serve.inference import OUTPUTS, RAGGED, field_of, input_names
 from offramp.serve.server import name_of
@@ -102,11 +102,11 @@ class _Mapper:
         self, bundle: str, columns: dict[str, str], prefix: str, options: dict[str, Any]
     ) -> None:
         self._model, self._prefix = load(bundle, **options), prefix
-        self._columns = {field: columns[field] for field in input_names(self._model._info)}
+        self._columns = {field: columns[field] for field in input_names(info_of(self._model))}
 
     def __call__(self, table: Any) -> Any:
         model, names = self._model, table.column_names
-        fields = OUTPUTS[model._info.task]
+        fields = OUTPUTS[info_of(model).task]
         if missing := [name for name in self._columns.values() if name not in names]:
             raise OfframpError(f"no column {missing[0]!r} among {', '.join(names)}")
         if taken := [field for field in fields if self._prefix + field in names]:
@@ -114,9 +114,11 @@ class _Mapper:
                 f"the column {self._prefix + taken[0]!r} exists; pass another prefix"
             )
         columns = table.select(list(self._columns.values())).rename_columns(list(self._columns))
-        if model._info.task == "reranking" and not hasattr(columns["text_pair"].type, "value_type"):
+        if info_of(model).kind == "queries" and not hasattr(
+            columns["text_pair"].type, "value_type"
+        ):
             raise OfframpError("a batch may split a query's rows; give its documents as one list")
-        call: Any = model.generate if model._info.task == "generation" else model.predict
+        call: Any = model.generate if info_of(model).task == "generation" else model.predict
         results = call(columns.to_pylist())
         for field, datatype in fields.items():
             kind = pyarrow.type_for_alias(_TYPES[datatype])

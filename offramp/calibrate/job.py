@@ -8,6 +8,7 @@ from offramp import store
 from offramp.calibrate.calibration import calibrate_on
 from offramp.calibrate.parts import with_references
 from offramp.calibrate.settings import Settings
+from offramp.calibrate.target import served_or_newest
 from offramp.data.labels import references_of
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Row, Source, read_rows
@@ -97,8 +98,6 @@ def certify_bundle(bundle: AnyBundle, splits: Splits, settings: Settings) -> Cer
 
 
 def _last_levels(bundle: AnyBundle, options: Mapping[str, Any]) -> dict[str, Any]:
-    from offramp.calibrate.target import served_or_newest
-
     target = served_or_newest(bundle, options.get("backend", "cpu"), options.get("threads"))
     if target is None:
         return {}

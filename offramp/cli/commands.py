@@ -101,18 +101,18 @@ def run(
 ) -> None:
     """Answer each TEXT or each row of --data, as JSON Lines in input order."""
     from offramp.cli.run import print_answers, rows_of
-    from offramp.runtime.model import load
+    from offramp.runtime.model import info_of, load
 
     if bool(texts) == (data is not None):
         raise click.UsageError("give either TEXT arguments or --data FILE")
     if text_pairs and len(texts) not in (1, len(text_pairs)):
         raise click.UsageError("give --text-pair once for each TEXT, or one TEXT for them all")
     with load(bundle, **options.given(settings)) as model:
-        if model._info.task != "generation" and (color or max_new_tokens):
+        if info_of(model).task != "generation" and (color or max_new_tokens):
             raise click.UsageError(
                 "--color and --max-new-tokens are for bundles that generate text"
             )
-        rows = rows_of(model._info.kind, texts, text_pairs, data, columns)
+        rows = rows_of(info_of(model).kind, texts, text_pairs, data, columns)
         print_answers(model, rows, batch_size, max_new_tokens, color)
 
 

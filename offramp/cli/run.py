@@ -18,7 +18,7 @@ from offramp.data.rows import Row, read_pairs, read_rows
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.writer import Writer
 from offramp.runtime.inputs import parse_input
-from offramp.runtime.model import Model
+from offramp.runtime.model import Model, info_of, pipeline_of
 from offramp.runtime.schema import Kind
 
 BATCHES_SORTED_TOGETHER = 16
@@ -46,11 +46,11 @@ def print_answers(
 ) -> None:
     answered = _answered(model, rows, batch_size, max_new_tokens)
     if color:
-        click.echo(legend(model._info.num_layers), err=True, color=True)
+        click.echo(legend(info_of(model).num_layers), err=True, color=True)
         for _, result in answered:
-            click.echo(colored(cast(Writer, model._open().worker), result), color=True)
+            click.echo(colored(cast(Writer, pipeline_of(model)), result), color=True)
         return
-    ranks = model._info.task == "reranking"
+    ranks = info_of(model).kind == "queries"
     for name, fields in _by_pair(answered) if ranks else ((x.id, r.to_dict()) for x, r in answered):
         named = {} if usable(name, "the id (--column id= ignores it)") is None else {"id": name}
         click.echo(json.dumps(named | fields, default=str))
@@ -59,7 +59,7 @@ def print_answers(
 def _answered(
     model: Model, rows: Iterator[Row], batch_size: int, most: int | None
 ) -> Iterator[tuple[Row, Any]]:
-    generates = model._info.task == "generation"
+    generates = info_of(model).task == "generation"
     answer: Any = partial(model.generate, max_new_tokens=most) if generates else model.predict
     while chunk := list(islice(rows, batch_size * BATCHES_SORTED_TOGETHER)):
         with naming([row.where for row in chunk]):

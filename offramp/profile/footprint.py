@@ -14,7 +14,7 @@ from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.loading import Loaded, Options
-from offramp.runtime.model import Model, load
+from offramp.runtime.model import Model, info_of, load
 from offramp.runtime.workers import open_worker
 
 
@@ -41,7 +41,7 @@ def _measure(root: str, backend: str, threads: int, policy: Any, texts: Any) -> 
             Loaded(open_worker(bundle, policy, BACKENDS[backend], threads)), Options(threads)
         )
     seconds = perf_counter() - start
-    answer = model.generate if model._info.task == "generation" else model.predict
+    answer = model.generate if info_of(model).task == "generation" else model.predict
     answer(texts[:1])
     loaded = _megabytes("VmRSS")
     answer(texts, len(texts))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from enum import IntEnum
 
 Environment = Mapping[str, str]
+LIBRARIES = ("onnxruntime", "openvino", "tensorrt")
 
 
 class Distance(IntEnum):
@@ -27,7 +28,7 @@ def distance(one: Environment, other: Environment) -> Distance:
 def kind_name(environment: Environment) -> str:
     name = environment.get("gpu") or environment.get("cpu", "an unnamed machine")
     details = [environment.get("instructions", "").removeprefix(name).strip()]
-    details += [f"{x} {environment[x]}" for x in ("onnxruntime", "tensorrt") if x in environment]
+    details += [f"{x} {environment[x]}" for x in LIBRARIES if x in environment]
     return f"{name} ({', '.join(filter(None, details))})"
 
 

@@ -16,12 +16,14 @@ from offramp.runtime.batching.request import Request
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.cpu import release_memory
 from offramp.runtime.errors import OfframpError, warn
+from offramp.runtime.generation.schema import GeneratorInfo
 from offramp.runtime.generation.writer import Generation, Writer
 from offramp.runtime.hub import locate
 from offramp.runtime.inputs import Input, Text, parse_input, parse_inputs
 from offramp.runtime.loading import MAX_BATCH, MAX_QUEUE, Loaded, Options, load_folder
 from offramp.runtime.predictor import Predictor
-from offramp.runtime.workers import require_count, thread_count
+from offramp.runtime.schema import ModelInfo
+from offramp.runtime.workers import Worker, require_count, thread_count
 
 
 class Model:
@@ -79,7 +81,7 @@ class Model:
         As sentence-transformers' `CrossEncoder.rank`. With no `top_k`, all are returned, and the
         certified number of them at the top is covered.
         """
-        if self._info.task != "reranking":
+        if self._info.kind != "queries":
             raise OfframpError(f"this bundle's task is {self._info.task}, not reranking")
         asked = parse_input(
             {"query": query, "documents": documents, "top_k": top_k}, "queries", "the query"
@@ -256,6 +258,21 @@ def load(
         thread_count(threads), backend, full, on_mismatch, max_batch, max_queue, audit
     )
     return Model(load_folder(locate(bundle), options), options)
+
+
+# The server, Ray and the command line need more of a model than its public interface gives.
+
+
+def info_of(model: Model) -> ModelInfo | GeneratorInfo:
+    return model._info
+
+
+def batcher_of(model: Model) -> Batcher:
+    return model._batcher
+
+
+def pipeline_of(model: Model) -> Worker:
+    return model._open().worker
 
 
 def _predictor(loaded: Loaded) -> Predictor:

@@ -8,7 +8,7 @@ from typing import Any
 
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError, OutputError
-from offramp.runtime.hardware import cpu_name
+from offramp.runtime.hardware import cpu_name, instructions
 
 CONVERTER = "openvino.tools.ovc"
 CONFIG = {
@@ -47,7 +47,8 @@ class OpenVinoEngine:
 
 
 def environment() -> dict[str, str]:
-    return {"cpu": cpu_name(), "openvino": _core().get_versions("CPU")["CPU"].build_number}
+    version = _core().get_versions("CPU")["CPU"].build_number
+    return {"cpu": cpu_name(), "instructions": instructions(), "openvino": version}
 
 
 @cache

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from offramp.runtime.errors import OfframpError, look_up
+from offramp.runtime.model import info_of
 from offramp.runtime.tasks import TASKS
 from offramp.runtime.version import __version__
 from offramp.serve.plain import ERRORS
@@ -96,7 +97,7 @@ def routes(service: Service) -> APIRouter:
         if not (size.isdecimal() and len(size) < 20 and int(size) <= len(body)):
             raise OfframpError(f"{JSON_LENGTH} must be a number of bytes within the body")
         asked = Inference.model_validate_json(body[: int(size)])
-        offered = OUTPUTS[service.model._info.task]
+        offered = OUTPUTS[info_of(service.model).task]
         wanted = asked.outputs or [Named(name=name) for name in offered]
         for each in (*asked.inputs, *wanted):
             if each.parameters.classification or each.parameters.shared_memory_region:
@@ -130,7 +131,7 @@ def routes(service: Service) -> APIRouter:
 
     async def model_metadata(request: Request) -> Response:
         require_model(request)
-        info = service.model._info
+        info = info_of(service.model)
         inputs = dict.fromkeys(input_names(info), "BYTES")
         tensors = {
             side: [
@@ -197,9 +198,9 @@ def _rows(service: Service, asked: Inference, binary: bytes) -> list[dict[str, A
         service.check_rows(count)
     if binary:
         raise OfframpError(f"{len(binary):,} bytes of the body belong to no input")
-    if (main := input_names(service.model._info)[0]) not in columns:
+    if (main := input_names(info_of(service.model))[0]) not in columns:
         raise OfframpError(f"expected the input `{main}`")
-    if unread := columns.keys() - input_names(service.model._info) - {"text_pair"}:
+    if unread := columns.keys() - input_names(info_of(service.model)) - {"text_pair"}:
         raise OfframpError(f"this model has no input `{min(unread)}`")
     if service.ranks:
         if len(columns["text"]) != 1:

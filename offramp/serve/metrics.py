@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from offramp.runtime.model import Model
+from offramp.runtime.model import Model, batcher_of, info_of
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
@@ -39,14 +39,14 @@ class Metrics(Collector):
         exits = CounterMetricFamily(
             "offramp_exits", "Rows, or generated tokens, by their last layer", labels=["layer"]
         )
-        for layer in range(1, model._info.num_layers + 1):
+        for layer in range(1, info_of(model).num_layers + 1):
             exits.add_metric([str(layer)], self._exits[layer])
         yield exits
         counters = {"truncated": ("Inputs that were cut to the token limit", self._truncated)}
         gauges: dict[str, tuple[str, float]] = {
             "requests_in_progress": ("This one among them", self.in_progress),
-            "queue_inputs": ("Inputs that wait for their first layer", len(model._batcher)),
-            "queue_limit": ("The most that may wait", model._batcher.most_waiting),
+            "queue_inputs": ("Inputs that wait for their first layer", len(batcher_of(model))),
+            "queue_limit": ("The most that may wait", batcher_of(model).most_waiting),
             "full_model": (
                 "1 while the original is served",
                 not (certificate and certificate.certified),

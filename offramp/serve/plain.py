@@ -11,6 +11,7 @@ from starlette.responses import Response, StreamingResponse
 
 from offramp.runtime.batching.awaiting import Stream
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.model import info_of
 from offramp.runtime.schema import Kind
 from offramp.serve.responses import as_json
 from offramp.serve.service import Service
@@ -85,7 +86,7 @@ def routes(service: Service) -> APIRouter:
         return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 
     handler, body = (generate, Generate) if service.generates else (predict, Predict)
-    example = {"inputs": [EXAMPLES[service.model._info.kind]]}
+    example = {"inputs": [EXAMPLES[info_of(service.model).kind]]}
     router.add_api_route(
         f"/{handler.__name__}",
         handler,

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.inputs import Query
+from offramp.runtime.model import info_of
 from offramp.runtime.tasks import scores_of
 from offramp.serve.plain import ERRORS, described
 from offramp.serve.responses import as_json
@@ -34,7 +35,7 @@ def routes(service: Service) -> APIRouter:
     async def rerank(request: Request) -> Response:
         """`index`, `score` and `exit_layer` of each text, best first."""
         asked = Rerank.model_validate_json(await service.body(request))
-        limits = service.model._info.tokenization
+        limits = info_of(service.model).tokenization
         if (asked.truncation_direction or limits.truncation_side).lower() != limits.truncation_side:
             raise OfframpError(f"this bundle cuts texts on the {limits.truncation_side}")
         query = Query(asked.query, tuple(asked.texts), asked.top_k)

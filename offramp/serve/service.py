@@ -14,7 +14,7 @@ from offramp.runtime.batching.batcher import Allowance
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.schema import GeneratorInfo
 from offramp.runtime.inputs import parse_inputs
-from offramp.runtime.model import Model
+from offramp.runtime.model import Model, batcher_of, info_of
 from offramp.runtime.tasks.images import MAX_PIXELS
 from offramp.serve.metrics import Metrics
 
@@ -35,13 +35,13 @@ class Service:
     def __init__(self, model: Model, name: str, limits: Limits) -> None:
         self.model, self.name, self.limits = model, name, limits
         self.metrics = Metrics(model)
-        self.max_rows = min(limits.max_rows, model._batcher.most_waiting)
+        self.max_rows = min(limits.max_rows, batcher_of(model).most_waiting)
         # By default, only the windows of long contexts can pass the first.
-        tokens = max(LEAST_TOKENS, self.max_rows * model._info.tokenization.max_length)
+        tokens = max(LEAST_TOKENS, self.max_rows * info_of(model).tokenization.max_length)
         pixels = max(MAX_PIXELS, PIXELS_A_BYTE * limits.max_body)
-        model._batcher.allowance = Allowance(limits.max_tokens or tokens, pixels)
-        self.generates = isinstance(model._info, GeneratorInfo)
-        self.ranks = model._info.task == "reranking"
+        batcher_of(model).allowance = Allowance(limits.max_tokens or tokens, pixels)
+        self.generates = isinstance(info_of(model), GeneratorInfo)
+        self.ranks = info_of(model).kind == "queries"
         if limits.max_new_tokens is not None and not self.generates:
             raise OfframpError("--max-new-tokens is for bundles that generate text")
 
@@ -72,7 +72,7 @@ class Service:
         chosen: dict[str, Any] = {
             "timeout": min(timeout or self.limits.timeout, self.limits.timeout)
         }
-        if not isinstance(info := self.model._info, GeneratorInfo):
+        if not isinstance(info := info_of(self.model), GeneratorInfo):
             if max_new_tokens is not None:
                 raise OfframpError("max_new_tokens is for bundles that generate text")
             return chosen
@@ -97,7 +97,7 @@ class Service:
         if self.ranks:
             inputs = parse_inputs(inputs, "queries")
             self.check_rows(sum(len(query.documents) for query in inputs))
-        elif self.model._info.kind == "images":
+        elif info_of(self.model).kind == "images":
             inputs = [_file_of(each, f"input {index}") for index, each in enumerate(inputs)]
         call: Any = self.model.agenerate if self.generates else self.model.apredict
         try:
