@@ -15,7 +15,7 @@ from works import Work
 
 from offramp.profile.job import profile
 from offramp.profile.schema import SERVED
-from offramp.profile.subject import unsplit
+from offramp.profile.systems import unsplit
 from offramp.runtime.bundle import open_bundle
 
 PROFILED_ROWS = 128

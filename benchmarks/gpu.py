@@ -16,7 +16,7 @@ from tokenizers.models import WordLevel
 
 from offramp import store
 from offramp.calibrate.encoder.workbench import Workbench
-from offramp.calibrate.parts import with_references
+from offramp.calibrate.gpu_graphs import with_references
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.calibrate.timing import interleaved

@@ -11,7 +11,7 @@ from offramp.runtime.backends import CPU
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.generation.loop import Decoder
 from offramp.runtime.generation.packed import PackedDecoding
-from offramp.runtime.generation.writer import prompter_of
+from offramp.runtime.generation.pipeline import prompter_of
 from offramp.runtime.inputs import Text
 
 TEXT = "The committee met on Tuesday, and agreed to publish its report before the end of the year."

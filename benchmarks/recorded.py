@@ -15,8 +15,8 @@ from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.progress import bar
 from offramp.runtime.bundle import open_bundle
+from offramp.runtime.encoder_pipeline import task_of
 from offramp.runtime.engine import Array
-from offramp.runtime.predictor import task_of
 from offramp.runtime.schema import ModelInfo
 from offramp.runtime.tasks import scores_of
 

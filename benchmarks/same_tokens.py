@@ -10,7 +10,7 @@ import transformers
 import offramp
 from offramp.data.rows import read_rows
 from offramp.runtime.bundle import open_bundle
-from offramp.runtime.generation.writer import prompter_of
+from offramp.runtime.generation.pipeline import prompter_of
 
 TIE = 1e-4  # between transformers' scores for the two tokens
 

@@ -35,12 +35,14 @@ def static_system(threads: int, bundle: str, graph: str, depth: str) -> Predict:
     from offramp.runtime.bundle import open_bundle
     from offramp.runtime.loading import Loaded, Options
     from offramp.runtime.model import Model
+    from offramp.runtime.pipelines import open_pipeline
     from offramp.runtime.schema import Policy, Stage
-    from offramp.runtime.workers import open_worker
 
     stage = Stage(graph=graph, depth=int(depth), threshold=None)
     policy = Policy(precision="int8", measure=None, stages=(stage,))
-    model = Model(Loaded(open_worker(open_bundle(bundle), policy, CPU, threads)), Options(threads))
+    model = Model(
+        Loaded(open_pipeline(open_bundle(bundle), policy, CPU, threads)), Options(threads)
+    )
     return lambda rows, batch_size: [r.to_dict() for r in model.predict(rows, batch_size)]
 
 
@@ -196,8 +198,8 @@ def _within_task(logits_of: Callable[[list[Any]], Any], bundle: str, pad_id: int
     """A peer's model between offramp's steps, which are quicker than transformers' pipelines."""
     sys.path.insert(0, str(Path(__file__).parents[1]))
     from offramp.runtime.bundle import open_bundle
+    from offramp.runtime.encoder_pipeline import task_of
     from offramp.runtime.inputs import parse_inputs
-    from offramp.runtime.predictor import task_of
 
     task = task_of(open_bundle(bundle))
 

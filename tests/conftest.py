@@ -34,7 +34,7 @@ settings.load_profile("seeded")
 def one_thread_unless_asked():
     """A second one would spin against the other test worker."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("offramp.runtime.workers.usable_cpus", lambda: 1)
+        patch.setattr("offramp.runtime.pipelines.usable_cpus", lambda: 1)
         yield
 
 

@@ -19,7 +19,7 @@ from offramp.profile import job
 from offramp.profile.schema import Footprint
 from offramp.runtime import canaries
 from offramp.runtime.bundle import open_bundle, unfinished_exports
-from offramp.runtime.predictor import task_of
+from offramp.runtime.encoder_pipeline import task_of
 from tests import tiny
 
 
@@ -87,7 +87,7 @@ def test_a_load_that_a_writer_overtakes_serves_the_new_bundle(
         small_export(classifier, bundle, data)
         return task_of(opened)
 
-    monkeypatch.setattr("offramp.runtime.predictor.task_of", overtaken)
+    monkeypatch.setattr("offramp.runtime.encoder_pipeline.task_of", overtaken)
     assert offramp.load(bundle).certificate.tolerance == 0.25
 
 

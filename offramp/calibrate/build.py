@@ -63,7 +63,7 @@ def _runs_here() -> bool:
 
 def _parts(bundle: AnyBundle, precisions: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
     # Only here, since a calibrated bundle builds without the `calibrate` extra.
-    from offramp.calibrate.parts import parts
+    from offramp.calibrate.gpu_graphs import parts
     from offramp.calibrate.settings import Settings
 
     for precision in precisions:

@@ -70,7 +70,7 @@ def calibrate_on(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certi
             no_exit_ms=ms[plan.without_exits],
         ),
         artifacts=artifacts(bundle, policy_file, policy.graphs),
-        canaries=canaries.record(bench.worker(policy), bundle.info.pairs, settings.backend),
+        canaries=canaries.record(bench.pipeline(policy), bundle.info.pairs, settings.backend),
         notes=row_notes(counts, splits, bundle.info.tokenization.max_length),
         **record.circumstances(settings, splits),
         **evidence,

@@ -25,16 +25,16 @@ from offramp.runtime import canaries
 from offramp.runtime.backends import BACKENDS, CPU
 from offramp.runtime.bundle import AnyBundle, Bundle, GeneratorBundle, read_manifest, reading
 from offramp.runtime.certificate import ClassLoss
+from offramp.runtime.encoder_pipeline import EncoderPipeline
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.loop import Chain
 from offramp.runtime.losses import Given, Loss, certified_loss
-from offramp.runtime.passage import outcomes
-from offramp.runtime.predictor import Predictor
+from offramp.runtime.pipelines import require_count, thread_count
 from offramp.runtime.schema import Document
 from offramp.runtime.targets import as_served
 from offramp.runtime.tasks import TASKS, scores_of
-from offramp.runtime.workers import require_count, thread_count
+from offramp.runtime.tracker import outcomes
 
 CONFIDENCE = 0.95
 CHUNK = 256
@@ -115,9 +115,9 @@ def _evaluate_encoder(
         raise OfframpError(
             "the rows have no labels, and this bundle's promise needs them for --check"
         )
-    predictor = Predictor(bundle, policy, BACKENDS[backend], threads)
-    canaries.checked(certificate, predictor, bundle)
-    run = _run_both(predictor, CPU.chain(bundle, bundle.reference, threads), loss, rows, batch_size)
+    pipeline = EncoderPipeline(bundle, policy, BACKENDS[backend], threads)
+    canaries.checked(certificate, pipeline, bundle)
+    run = _run_both(pipeline, CPU.chain(bundle, bundle.reference, threads), loss, rows, batch_size)
 
     losses = np.array(run.losses)
     lengths, depths, counted = np.array(run.lengths), np.array(run.depths), np.arange(len(rows))
@@ -175,14 +175,14 @@ class _Run:
 
 
 def _run_both(
-    predictor: Predictor, reference: Chain, loss: Loss, rows: Sequence[Row], batch_size: int
+    pipeline: EncoderPipeline, reference: Chain, loss: Loss, rows: Sequence[Row], batch_size: int
 ) -> _Run:
-    run, task = _Run(), predictor.task
+    run, task = _Run(), pipeline.task
     with bar("Running both models", len(rows)) as progress:
         for start in range(0, len(rows), CHUNK):
             items = [task.encode(row.input, row.where) for row in rows[start : start + CHUNK]]
             ours, theirs = (
-                outcomes(x, task, items, batch_size) for x in (predictor.chain, reference)
+                outcomes(x, task, items, batch_size) for x in (pipeline.chain, reference)
             )
             run.losses += Judge(task, loss, items, theirs).losses(ours).tolist()
             run.lengths += [len(row.ids) for item in items for row in item.rows]

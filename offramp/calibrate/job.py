@@ -6,7 +6,7 @@ from typing import Any
 
 from offramp import store
 from offramp.calibrate.calibration import calibrate_on
-from offramp.calibrate.parts import with_references
+from offramp.calibrate.gpu_graphs import with_references
 from offramp.calibrate.settings import Settings
 from offramp.calibrate.target import served_or_newest
 from offramp.data.labels import references_of
@@ -18,8 +18,8 @@ from offramp.runtime.bundle import AnyBundle, open_bundle, read_manifest
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.losses import certified_name
+from offramp.runtime.pipelines import full_model, thread_count
 from offramp.runtime.schema import Kind
-from offramp.runtime.workers import full_model, thread_count
 
 
 def calibrate(

@@ -13,8 +13,8 @@ from offramp.runtime.backends import BACKENDS, require_generation
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.generation.schema import MEASURES
 from offramp.runtime.losses import Given, loss_for
+from offramp.runtime.pipelines import require_count
 from offramp.runtime.tasks import TASKS, Task
-from offramp.runtime.workers import require_count
 
 METHODS = ("ltt", "shared", "independent")
 CONSISTENCIES = ("textual", "risk")
@@ -125,7 +125,7 @@ class Settings:
             raise OfframpError(
                 "--group-loss worst is for losses of 0 or 1, not for generation or a graded one"
             )
-        if self.method != "ltt" and (graded or facts.teams):
+        if self.method != "ltt" and (graded or facts.row_groups):
             raise OfframpError(
                 f"--method {self.method} is for a single row's loss of 0 or 1; use ltt"
             )
@@ -135,7 +135,7 @@ class Settings:
             )
         if self.conditional and not facts.labelled:
             raise OfframpError(f"--conditional is for labels, and this model's task is {task}")
-        if self.measure is not None and facts.teams:
+        if self.measure is not None and facts.row_groups:
             raise OfframpError(f"{task} has one kind of confidence; leave out --measure")
         if not regresses and self.margin is not None:
             raise OfframpError(f"--margin is for regression, and this model's task is {task}")

@@ -9,9 +9,9 @@ from offramp.runtime.bundle import AnyBundle, reference_name, sha256
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError, warn
 from offramp.runtime.kinds import Distance, distance, kind_name
+from offramp.runtime.pipelines import thread_count
 from offramp.runtime.schema import PADDED, SAMPLING_FORMAT, Target
 from offramp.runtime.targets import as_strict, certificates, first_to_replay, replaying
-from offramp.runtime.workers import thread_count
 
 PRECISIONS = {"precision", "encoder_precision"}  # a policy's fields
 

@@ -3,7 +3,7 @@
 import click
 
 from offramp.runtime.errors import printable
-from offramp.runtime.generation.writer import Generation, Writer
+from offramp.runtime.generation.pipeline import DecoderPipeline, Generation
 
 EARLY_TO_LATE = (46, 82, 118, 154, 190, 226, 220, 214, 208)  # green to orange, of 256 colours
 
@@ -12,11 +12,11 @@ def legend(layers: int) -> str:
     return "Exit layer: " + " ".join(_styled(str(n), n, layers) for n in range(1, layers + 1))
 
 
-def colored(writer: Writer, result: Generation) -> str:
-    pieces = writer.prompter.pieces(result.token_ids)
+def colored(pipeline: DecoderPipeline, result: Generation) -> str:
+    pieces = pipeline.prompter.pieces(result.token_ids)
     depths = (*result.exit_layers, result.exit_layers[-1])
     text = "".join(
-        _styled(printable(piece, kept="\n\t"), depth, writer.info.num_layers)
+        _styled(printable(piece, kept="\n\t"), depth, pipeline.info.num_layers)
         for piece, depth in zip(pieces, depths, strict=True)
         if piece
     )

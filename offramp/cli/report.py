@@ -61,7 +61,7 @@ def describe_target(bundle: AnyBundle, backend: str) -> str:
         exits = "no exits"
         if certificate.exits:
             exits = exits_after(certificate.exits) + (
-                "" if TASKS[bundle.info.task].teams else f" ({policy.measure})"
+                "" if TASKS[bundle.info.task].row_groups else f" ({policy.measure})"
             )
         if certificate.exits and policy.precision != "fp32":
             gain += (

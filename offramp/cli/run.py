@@ -16,7 +16,7 @@ from offramp.data.queries import queries
 from offramp.data.records import usable
 from offramp.data.rows import Row, read_pairs, read_rows
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.generation.writer import Writer
+from offramp.runtime.generation.pipeline import DecoderPipeline
 from offramp.runtime.inputs import parse_input
 from offramp.runtime.model import Model, info_of, pipeline_of
 from offramp.runtime.schema import Kind
@@ -48,7 +48,7 @@ def print_answers(
     if color:
         click.echo(legend(info_of(model).num_layers), err=True, color=True)
         for _, result in answered:
-            click.echo(colored(cast(Writer, pipeline_of(model)), result), color=True)
+            click.echo(colored(cast(DecoderPipeline, pipeline_of(model)), result), color=True)
         return
     ranks = info_of(model).kind == "queries"
     for name, fields in _by_pair(answered) if ranks else ((x.id, r.to_dict()) for x, r in answered):
@@ -57,10 +57,12 @@ def print_answers(
 
 
 def _answered(
-    model: Model, rows: Iterator[Row], batch_size: int, most: int | None
+    model: Model, rows: Iterator[Row], batch_size: int, max_new_tokens: int | None
 ) -> Iterator[tuple[Row, Any]]:
     generates = info_of(model).task == "generation"
-    answer: Any = partial(model.generate, max_new_tokens=most) if generates else model.predict
+    answer: Any = (
+        partial(model.generate, max_new_tokens=max_new_tokens) if generates else model.predict
+    )
     while chunk := list(islice(rows, batch_size * BATCHES_SORTED_TOGETHER)):
         with naming([row.where for row in chunk]):
             results = answer([row.input for row in chunk], batch_size)

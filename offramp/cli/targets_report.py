@@ -9,8 +9,8 @@ from offramp.runtime.bundle import AnyBundle, bundle_of
 from offramp.runtime.canaries import CanariesMoved
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.kinds import kind_name
+from offramp.runtime.pipelines import thread_count
 from offramp.runtime.targets import certificates, first_to_replay
-from offramp.runtime.workers import thread_count
 
 SERVED = "this machine serves this target"
 

@@ -46,7 +46,7 @@ def train_heads(backbone: Backbone, examples: Examples, teacher: Teacher) -> dic
             predictor = train_predictor(states, seen, unseen, teacher, own, progress.update)
             state, logits = predictor.on_all(states, unseen)
             logits, wanted = (teacher.choices(x, unseen) for x in (logits, teacher.wanted(unseen)))
-            meta = None if TASKS[teacher.task].teams else _meta(state, logits, wanted, teacher)
+            meta = None if TASKS[teacher.task].row_groups else _meta(state, logits, wanted, teacher)
             head = store_head(predictor, meta, fit_temperature(logits, wanted, teacher), weights)
             heads[depth] = head.model_copy(update={"norm": spec.final_norm})
     return heads

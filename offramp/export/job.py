@@ -18,8 +18,8 @@ from offramp.runtime.bundle import Bundle, read_manifest
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.losses import own_function
+from offramp.runtime.pipelines import thread_count
 from offramp.runtime.tasks import TASKS
-from offramp.runtime.workers import thread_count
 
 KINDS = {name: task.kind for name, task in TASKS.items() if task.kind is not None}
 

@@ -23,9 +23,9 @@ from offramp.progress import say
 from offramp.runtime.bundle import Bundle
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.pipelines import thread_count
 from offramp.runtime.schema import ModelInfo
 from offramp.runtime.tasks import TASKS, scores_of
-from offramp.runtime.workers import thread_count
 
 
 def write_model(

@@ -19,17 +19,17 @@ from offramp.export.checkpoint import SCORED, Checkpoint
 from offramp.export.pretrained import from_pretrained
 from offramp.export.probes import COMPUTED_TOKENS, LIMIT
 from offramp.progress import bar
+from offramp.runtime.encoder_pipeline import result_of
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.inputs import Query
 from offramp.runtime.loop import Chain
-from offramp.runtime.passage import Outcome, outcomes
-from offramp.runtime.predictor import result_of
 from offramp.runtime.tasks import Item, Task
 from offramp.runtime.tasks.answers import Extract
 from offramp.runtime.tasks.base import trimmed
 from offramp.runtime.tasks.entities import Tag
 from offramp.runtime.tasks.images import ClassifyImage
+from offramp.runtime.tracker import Outcome, outcomes
 
 MOST_DOCUMENTS = 8  # of a query that is compared
 Agrees = Callable[[Any, Any, Outcome], bool]  # of an input, offramp's result and its logits

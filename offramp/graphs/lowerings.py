@@ -16,24 +16,24 @@ from offramp.runtime.generation.schema import GeneratorInfo
 from offramp.runtime.gpu.shapes import Shapes
 from offramp.runtime.schema import PACKED, QDQ
 
-Writer = Callable[..., bytes]
+GraphWriter = Callable[..., bytes]
 
 
 class EncoderGraphs(NamedTuple):
-    layer_graph: Writer
-    head_graph: Writer
-    classifier_graph: Writer
-    exit_stage: Writer
-    last_stage: Writer
+    layer_graph: GraphWriter
+    head_graph: GraphWriter
+    classifier_graph: GraphWriter
+    exit_stage: GraphWriter
+    last_stage: GraphWriter
 
 
 class GeneratorGraphs(NamedTuple):
-    encoder_graph: Writer
-    cross_graph: Writer
-    stage_graph: Writer
-    whole_graph: Writer
-    vocabulary_graph: Writer
-    head_graph: Writer
+    encoder_graph: GraphWriter
+    cross_graph: GraphWriter
+    stage_graph: GraphWriter
+    whole_graph: GraphWriter
+    vocabulary_graph: GraphWriter
+    head_graph: GraphWriter
 
 
 def stored(precision: str) -> str:

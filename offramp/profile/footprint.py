@@ -15,7 +15,7 @@ from offramp.runtime.bundle import open_bundle
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.loading import Loaded, Options
 from offramp.runtime.model import Model, info_of, load
-from offramp.runtime.workers import open_worker
+from offramp.runtime.pipelines import open_pipeline
 
 
 def footprint(root: Path, backend: str, threads: int, policy: Any, texts: Any) -> Footprint:
@@ -38,7 +38,7 @@ def _measure(root: str, backend: str, threads: int, policy: Any, texts: Any) -> 
         bundle = open_bundle(root)
         policy = bundle.policy_type.model_validate(policy)
         model = Model(
-            Loaded(open_worker(bundle, policy, BACKENDS[backend], threads)), Options(threads)
+            Loaded(open_pipeline(bundle, policy, BACKENDS[backend], threads)), Options(threads)
         )
     seconds = perf_counter() - start
     answer = model.generate if info_of(model).task == "generation" else model.predict

@@ -16,29 +16,29 @@ from offramp.data.labels import references_of
 from offramp.data.ledger import Ledger
 from offramp.data.profiled import remember_profiled
 from offramp.data.rows import Row, read_rows
-from offramp.profile import outlook
+from offramp.profile import tolerance_curve
 from offramp.profile.footprint import footprint
 from offramp.profile.latency import Samples, calls_of, race
 from offramp.profile.page import page
 from offramp.profile.schema import SERVED, Profile, Run
 from offramp.profile.spans import Span, trace_of
 from offramp.profile.split import split
-from offramp.profile.subject import Encoder, Generator, Subject, unsplit
+from offramp.profile.systems import Encoder, Generator, Systems, unsplit
 from offramp.progress import say
 from offramp.runtime import canaries
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import AnyBundle, Bundle, GeneratorBundle, bundle_of, reading
 from offramp.runtime.certificate import OWN
 from offramp.runtime.errors import OfframpError, look_up
-from offramp.runtime.generation.writer import prompter_of
+from offramp.runtime.generation.pipeline import prompter_of
 from offramp.runtime.inputs import Text
 from offramp.runtime.losses import OF_TEXTS, certified_loss
+from offramp.runtime.pipelines import thread_count
 from offramp.runtime.schema import MANIFEST
 from offramp.runtime.targets import as_served
-from offramp.runtime.workers import thread_count
 
 ROWS, TEXTS = 256, 32  # timed by default: an encoder's, and a generator's
-OUTLOOK_FACTOR = 4  # the report reads this many times the timed rows
+CURVE_FACTOR = 4  # the report reads this many times the timed rows
 FEWEST_UNSEEN = 20
 BATCH_SIZES = (1, 8, 32)
 LEAST_GAIN = 1.03
@@ -67,7 +67,7 @@ def profile(
         )
         _check_outputs(original, data, [path for path in (report, trace) if path])
         count = rows or max([ROWS if isinstance(bundle, Bundle) else TEXTS, *batch_sizes])
-        sample, unseen = _sample(bundle, data, columns, max(OUTLOOK_FACTOR * count, FEWEST_UNSEEN))
+        sample, unseen = _sample(bundle, data, columns, max(CURVE_FACTOR * count, FEWEST_UNSEEN))
         texts = [row.input for row in sample[:count]]
         sizes = list(dict.fromkeys(batch_sizes)) or [n for n in BATCH_SIZES if n <= len(texts)]
         if max(sizes) > len(texts):
@@ -80,20 +80,20 @@ def profile(
             for row in sample:  # refuses an empty prompt by its line
                 prompter.encode(row.input, row.where)
         if report:
-            _check_outlook(bundle, settings, unseen)
+            _check_curve_rows(bundle, settings, unseen)
 
-        subject = (
+        systems = (
             Encoder(bundle, settings) if isinstance(bundle, Bundle) else Generator(bundle, settings)
         )
-        runs, samples, tracks, exits = _race(subject, original, counts, sizes, texts, repeats)
+        runs, samples, tracks, exits = _race(systems, original, counts, sizes, texts, repeats)
         say("Measuring load time and memory")
         loaded = {SERVED: None} | {
-            unsplit(p): subject.rival(p, ()) for p in subject.backend.precisions
+            unsplit(p): systems.rival(p, ()) for p in systems.backend.precisions
         }
         found = Profile(
             model=bundle.info.source,
             backend=backend,
-            environment=canaries.environment(subject.backend),
+            environment=canaries.environment(systems.backend),
             rows=len(texts),
             repeats=repeats,
             runs=tuple(runs),
@@ -107,10 +107,10 @@ def profile(
         if trace:
             trace.write_text(json.dumps(trace_of(tracks)), "utf-8")
         if report:
-            if isinstance(subject, Encoder):
-                ahead = outlook.of_encoder(subject, unseen)
+            if isinstance(systems, Encoder):
+                ahead = tolerance_curve.of_encoder(systems, unseen)
             else:
-                ahead = outlook.of_generator(subject, unseen)
+                ahead = tolerance_curve.of_generator(systems, unseen)
             remember_profiled(bundle.read(bundle.manifest.ledger, Ledger), unseen)
             report.write_text(page(bundle, found, samples, ahead), "utf-8")
     return found
@@ -133,37 +133,37 @@ def notes(runs: Sequence[Run], seen: int) -> tuple[str, ...]:
 
 
 def _race(
-    subject: Subject,
+    systems: Systems,
     original: AnyBundle,
     counts: Sequence[int],
     sizes: Sequence[int],
     texts: Sequence[Text],
     repeats: int,
 ) -> tuple[list[Run], list[dict[str, Samples]], dict[str, list[Span]], dict[int, int]]:
-    runs, samples, tracks, certificate = [], [], {}, subject.certificate
+    runs, samples, tracks, certificate = [], [], {}, systems.certificate
     for threads in counts:
-        workers = {name: subject.open(p, threads) for name, p in subject.systems().items()}
-        canaries.checked(certificate, workers[SERVED], original)
+        pipelines = {name: systems.open(p, threads) for name, p in systems.policies().items()}
+        canaries.checked(certificate, pipelines[SERVED], original)
         for size in sizes:
             calls = calls_of(texts, size)
-            samples.append(race(subject, workers, calls, repeats))
-            systems = {name: each.timing(size) for name, each in samples[-1].items()}
-            served, rival = (systems[n] for n in (SERVED, unsplit(certificate.precision)))
+            samples.append(race(systems, pipelines, calls, repeats))
+            timings = {name: each.timing(size) for name, each in samples[-1].items()}
+            served, rival = (timings[n] for n in (SERVED, unsplit(certificate.precision)))
             gain = served.rows_per_second / rival.rows_per_second if certificate.exits else None
-            parts, spans = split(subject, workers[SERVED], threads, calls)
+            parts, spans = split(systems, pipelines[SERVED], threads, calls)
             tracks[f"batch {size}, {threads} threads"] = spans
             runs.append(
                 Run(
                     threads=threads,
                     batch_size=size,
-                    systems=systems,
+                    systems=timings,
                     exit_gain=gain,
                     split_ms=parts,
                 )
             )
-    results = subject.answer(workers[SERVED], texts, max(sizes))
+    results = systems.answer(pipelines[SERVED], texts, max(sizes))
     left = Counter(d for r in results for d in getattr(r, "exit_layers", None) or [r.exit_layer])
-    return runs, samples, tracks, {s.depth: left[s.depth] for s in subject.served.stages}
+    return runs, samples, tracks, {s.depth: left[s.depth] for s in systems.served.stages}
 
 
 def _sample(
@@ -184,7 +184,7 @@ def _settings(
         certificate.loss if bundle.info.task in OF_TEXTS and OWN not in certificate.loss else None
     )
     return Settings(
-        tolerance=outlook.reach(certificate.tolerance),
+        tolerance=tolerance_curve.reach(certificate.tolerance),
         confidence=certificate.confidence or Settings.confidence,
         backend=backend,
         threads=threads,
@@ -208,7 +208,7 @@ def _check_outputs(bundle: AnyBundle, data: Path, outputs: Sequence[Path]) -> No
         taken.add(path.resolve())
 
 
-def _check_outlook(bundle: AnyBundle, settings: Settings, unseen: Sequence[Row]) -> None:
+def _check_curve_rows(bundle: AnyBundle, settings: Settings, unseen: Sequence[Row]) -> None:
     """A tolerance that was chosen by the calibration rows' own losses would not be certified."""
     if len(unseen) < FEWEST_UNSEEN:
         raise OfframpError(

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from offramp.profile.schema import Percentiles, Timing
-from offramp.profile.subject import Generator, Subject
+from offramp.profile.systems import Generator, Systems
 from offramp.progress import bar
 from offramp.runtime.inputs import Text
 
@@ -37,32 +37,32 @@ def calls_of(texts: Sequence[Text], batch_size: int) -> list[Sequence[Text]]:
 
 
 def race(
-    subject: Subject, workers: Mapping[str, Any], calls: Sequence[Sequence[Text]], repeats: int
+    systems: Systems, pipelines: Mapping[str, Any], calls: Sequence[Sequence[Text]], repeats: int
 ) -> dict[str, Samples]:
     size, rng = len(calls[0]), random.Random(0)
     step = max(1, TURN // size)
     # A GPU captures a graph for each shape when it first meets it.
-    warming = calls if subject.backend.row_buckets else calls[:WARM_UP]
-    for worker in workers.values():
+    warming = calls if systems.backend.row_buckets else calls[:WARM_UP]
+    for pipeline in pipelines.values():
         for call in warming:
-            subject.answer(worker, call, size)
-    found = {name: Samples() for name in workers}
+            systems.answer(pipeline, call, size)
+    found = {name: Samples() for name in pipelines}
     with bar(f"Timing at batch {size}", repeats * len(calls), "call") as progress:
         for at in [*range(0, len(calls), step)] * repeats:
-            for name in rng.sample(list(workers), len(workers)):
+            for name in rng.sample(list(pipelines), len(pipelines)):
                 for call in calls[at : at + step]:
-                    _time(subject, workers[name], call, found[name])
+                    _time(systems, pipelines[name], call, found[name])
             progress.update(len(calls[at : at + step]))
     return found
 
 
-def _time(subject: Subject, worker: Any, call: Sequence[Text], samples: Samples) -> None:
+def _time(systems: Systems, pipeline: Any, call: Sequence[Text], samples: Samples) -> None:
     start = perf_counter()
-    results = subject.answer(worker, call, len(call))
+    results = systems.answer(pipeline, call, len(call))
     middle = perf_counter()
     samples.latency.append(whole := 1000 * (middle - start))
-    if isinstance(subject, Generator):
-        worker.generate(call, len(call), 1)
+    if isinstance(systems, Generator):
+        pipeline.generate(call, len(call), 1)
         samples.first_token.append(first := 1000 * (perf_counter() - middle))
         if later := max(len(result.token_ids) for result in results) - 1:
             samples.per_token.append(max(whole - first, 0) / later)

@@ -8,9 +8,9 @@ import jinja2
 import numpy as np
 
 from offramp.profile.latency import Samples
-from offramp.profile.outlook import Outlook, Point, reach
 from offramp.profile.schema import ORIGINAL, SERVED, Profile
-from offramp.profile.subject import unsplit
+from offramp.profile.systems import unsplit
+from offramp.profile.tolerance_curve import Curve, Point, reach
 from offramp.runtime.bundle import AnyBundle
 
 MOST_CHARACTERS = 600  # of a text that is shown
@@ -25,7 +25,7 @@ class Chart(NamedTuple):
 
 
 def page(
-    bundle: AnyBundle, profile: Profile, samples: Sequence[Mapping[str, Samples]], ahead: Outlook
+    bundle: AnyBundle, profile: Profile, samples: Sequence[Mapping[str, Samples]], ahead: Curve
 ) -> str:
     _, certificate = bundle.target(profile.backend)
     templates = jinja2.Environment(

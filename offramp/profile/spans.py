@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from offramp.runtime.backends import Backend, GpuBackend
-from offramp.runtime.predictor import Predictor
+from offramp.runtime.encoder_pipeline import EncoderPipeline
 
 CALL, TOKENIZATION, SOURCE, VOCABULARY = "call", "tokenization", "encoder and cache", "vocabulary"
 
@@ -35,16 +35,16 @@ def parts_of(policy: Any) -> dict[str, list[str]]:
 
 
 class Recorder:
-    def __init__(self, worker: Any, policy: Any, backend: Backend) -> None:
-        """`self.worker` shares the engines of `worker`, which stays as it was."""
+    def __init__(self, pipeline: Any, policy: Any, backend: Backend) -> None:
+        """`self.pipeline` shares the engines of `pipeline`, which stays as it was."""
         self.spans: list[Span] = []
-        self.worker, self._names = copy(worker), list(parts_of(policy))
+        self.pipeline, self._names = copy(pipeline), list(parts_of(policy))
         # A GPU's runs are only queued, so the clock has to wait for them.
         self._wait = backend.device().wait if isinstance(backend, GpuBackend) else lambda: None
-        if isinstance(worker, Predictor):
-            self._watch_encoder(self.worker)
+        if isinstance(pipeline, EncoderPipeline):
+            self._watch_encoder(self.pipeline)
         else:
-            self._watch_generator(self.worker)
+            self._watch_generator(self.pipeline)
 
     def timed(self, name: str, work: Callable[..., Any], queued: bool = False) -> Any:
         def run(*arguments: Any) -> Any:
@@ -68,20 +68,20 @@ class Recorder:
         counts = Counter(span.name for span in self.spans)
         return {name: seconds / counts[name] for name, seconds in self.totals().items()}
 
-    def _watch_encoder(self, worker: Any) -> None:
-        runner, names = worker.chain.runner, self._names
-        by_graph = {s.graph: name for s, name in zip(worker.chain.stages, names, strict=True)}
+    def _watch_encoder(self, pipeline: Any) -> None:
+        runner, names = pipeline.chain.runner, self._names
+        by_graph = {s.graph: name for s, name in zip(pipeline.chain.stages, names, strict=True)}
 
         def batch(*arguments: Any) -> Any:
             made = runner.batch(*arguments)
             return _With(made, run=lambda graph: self.timed(by_graph[graph], made.run, True)(graph))
 
-        encode = self.timed(TOKENIZATION, worker.task.encode)
-        worker.task, worker.chain = _With(worker.task, encode=encode), copy(worker.chain)
-        worker.chain.runner = _With(runner, batch=batch)
+        encode = self.timed(TOKENIZATION, pipeline.task.encode)
+        pipeline.task, pipeline.chain = _With(pipeline.task, encode=encode), copy(pipeline.chain)
+        pipeline.chain.runner = _With(runner, batch=batch)
 
-    def _watch_generator(self, worker: Any) -> None:
-        runner, prompter = worker.decoder.runner, worker.prompter
+    def _watch_generator(self, pipeline: Any) -> None:
+        runner, prompter = pipeline.decoder.runner, pipeline.prompter
 
         @contextmanager
         def seats(*arguments: Any) -> Iterator[Any]:
@@ -97,8 +97,8 @@ class Recorder:
                 )
 
         both = {n: self.timed(TOKENIZATION, getattr(prompter, n)) for n in ("encode", "decode")}
-        worker.prompter, worker.decoder = _With(prompter, **both), copy(worker.decoder)
-        worker.decoder.runner = _With(runner, seats=seats)
+        pipeline.prompter, pipeline.decoder = _With(prompter, **both), copy(pipeline.decoder)
+        pipeline.decoder.runner = _With(runner, seats=seats)
 
 
 class _With:

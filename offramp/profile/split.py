@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from offramp.profile.spans import CALL, SOURCE, TOKENIZATION, VOCABULARY, Recorder, Span, parts_of
-from offramp.profile.subject import Generator, Subject
+from offramp.profile.systems import Generator, Systems
 from offramp.runtime.inputs import Text
 
 ROUNDS = 3
@@ -17,18 +17,18 @@ Calls = Sequence[Sequence[Text]]
 
 
 def split(
-    subject: Subject, served: Any, threads: int, calls: Calls
+    systems: Systems, served: Any, threads: int, calls: Calls
 ) -> tuple[dict[str, float], list[Span]]:
     """Milliseconds a row, and the spans behind them.
 
     The served stages are timed as they are. Where one merges several layers and a head, its time
     is shared out as they take it when each layer is an engine of its own.
     """
-    recorder = Recorder(served, subject.served, subject.backend)
-    totals, weights = _record(subject, recorder, calls), _weights(subject, threads, calls)
+    recorder = Recorder(served, systems.served, systems.backend)
+    totals, weights = _record(systems, recorder, calls), _weights(systems, threads, calls)
     python = 2 * totals[CALL] - sum(totals.values())
     seconds = {name: totals[name] for name in (TOKENIZATION, SOURCE) if name in totals}
-    for name, parts in parts_of(subject.served).items():
+    for name, parts in parts_of(systems.served).items():
         whole = sum(weights[part] for part in parts)
         seconds |= {part: totals[name] * weights[part] / whole for part in parts}
     if VOCABULARY in totals:
@@ -37,23 +37,23 @@ def split(
     return {n: 1000 * s / rows for n, s in (seconds | {"Python": python}).items()}, recorder.spans
 
 
-def _weights(subject: Subject, threads: int, calls: Calls) -> dict[str, float]:
+def _weights(systems: Systems, threads: int, calls: Calls) -> dict[str, float]:
     """A head weighs what it adds to its layer."""
-    certificate = subject.certificate
-    rows = WEIGHED_TEXTS if isinstance(subject, Generator) else WEIGHED_ROWS
+    certificate = systems.certificate
+    rows = WEIGHED_TEXTS if isinstance(systems, Generator) else WEIGHED_ROWS
     calls = calls[: max(1, rows // len(calls[0]))]
     policies = [
-        subject.rival(certificate.precision, exits, layered=True)
+        systems.rival(certificate.precision, exits, layered=True)
         for exits in dict.fromkeys([(), certificate.exits])
     ]
-    recorders = [Recorder(subject.open(p, threads), p, subject.backend) for p in policies]
+    recorders = [Recorder(systems.open(p, threads), p, systems.backend) for p in policies]
     rounds = []
     for _ in range(ROUNDS):
         for recorder in recorders:
             recorder.spans.clear()
         for call in calls:
             for recorder in recorders:
-                _record(subject, recorder, [call])
+                _record(systems, recorder, [call])
         # Means, since a fine-tuned decoder writes other texts than the one with no exits.
         rounds.append(recorders[-1].means() | recorders[0].means())
     weights = {name: float(np.median([each[name] for each in rounds])) for name in rounds[0]}
@@ -63,7 +63,7 @@ def _weights(subject: Subject, threads: int, calls: Calls) -> dict[str, float]:
     return weights
 
 
-def _record(subject: Subject, recorder: Recorder, calls: Calls) -> dict[str, float]:
+def _record(systems: Systems, recorder: Recorder, calls: Calls) -> dict[str, float]:
     for call in calls:
-        recorder.timed(CALL, subject.answer)(recorder.worker, call, len(call))
+        recorder.timed(CALL, systems.answer)(recorder.pipeline, call, len(call))
     return recorder.totals()

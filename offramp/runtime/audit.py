@@ -19,12 +19,12 @@ from pydantic import ValidationError
 from offramp.runtime.batching.request import Request
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError, TooLargeError, printable, warn
-from offramp.runtime.generation.writer import Writer
+from offramp.runtime.generation.pipeline import DecoderPipeline
 from offramp.runtime.losses import Given, Loss, certified_loss
 from offramp.runtime.monitor import ALPHA, Watch
+from offramp.runtime.pipelines import Pipeline
 from offramp.runtime.schema import Document
 from offramp.runtime.threads import Pool
-from offramp.runtime.workers import Worker
 
 BACKLOG, GENERATOR_BACKLOG = 256, 16
 POLL_SECONDS = 0.05  # while an audit waits for its request's answer, or for a close
@@ -76,7 +76,7 @@ class _State(Document):
 
 class Auditor:
     def __init__(
-        self, settings: Audit, certificate: Certificate, served: Worker, reference: Worker
+        self, settings: Audit, certificate: Certificate, served: Pipeline, reference: Pipeline
     ) -> None:
         self._settings, self._served, self._reference = settings, served, reference
         self._loss = _certified_loss(served.info.task, certificate, settings)
@@ -85,7 +85,7 @@ class Auditor:
         self._watch = self._restore() or Watch.of(certificate, settings.alpha)
         # A path that cannot be written fails the load. A swap may yet be refused, so a state stays.
         self._save(replace=False)
-        self._backlog = GENERATOR_BACKLOG if isinstance(served, Writer) else BACKLOG
+        self._backlog = GENERATOR_BACKLOG if isinstance(served, DecoderPipeline) else BACKLOG
         self._pending = self._skipped = self._failed = 0
         self._closed = False
         self._random, self._lock = Random(), threading.Lock()  # not the host's seeded generator
@@ -188,7 +188,7 @@ class Auditor:
                 self._skipped += 1
             return None
         result = None if failed else case.future.result()
-        if isinstance(self._served, Writer):
+        if isinstance(self._served, DecoderPipeline):
             return Answered(case.text, result)
         return Answered(case.encoded or self._served.task.encode(case.text), result)
 
@@ -215,10 +215,10 @@ class Auditor:
                 raise OfframpError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _answer(worker: Worker, given: Any) -> Any:
-    if isinstance(worker, Writer):
-        return worker.generate([given], 1, worker.info.max_new_tokens)[0]
-    return worker.answer([given], 1)[0]
+def _answer(pipeline: Pipeline, given: Any) -> Any:
+    if isinstance(pipeline, DecoderPipeline):
+        return pipeline.generate([given], 1, pipeline.info.max_new_tokens)[0]
+    return pipeline.answer([given], 1)[0]
 
 
 def _certified_loss(task: str, certificate: Certificate, settings: Audit) -> Loss:

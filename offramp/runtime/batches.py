@@ -21,7 +21,9 @@ T = TypeVar("T")
 TOKENS_A_THREAD, LEAST_TOKENS, MAX_BATCH_TOKENS = 256, 512, 4096
 PADDED = 2  # only attention pads, so rows times the longest row may be this many times more
 MOST_TOGETHER = 128  # of one input's rows
-POOLED_RUNS = 8  # teams share a batch up to this many runs' tokens, to sort their rows by length
+POOLED_RUNS = (
+    8  # row groups share a batch up to this many runs' tokens, to sort their rows by length
+)
 BY_TOKEN = ("hidden", "token_logits")
 
 State = dict[str, Array]
@@ -139,7 +141,7 @@ class PackedBatch:
         return outputs
 
     def _run_in_slices(self, engine: Engine) -> State:
-        """A batch of teams may be too large for one run. Rows of like length then go together."""
+        """Row groups may make a batch too large for one run. Rows of like length go together."""
         state, lengths = self._state, self._state["lengths"]
         starts, outputs = lengths.cumsum() - lengths, State()
         for rows in _by_length(lengths.tolist(), len(lengths), self._most_tokens, PADDED):

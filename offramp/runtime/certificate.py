@@ -115,6 +115,11 @@ class Certificate(Document):
         return PROMISES_FORMAT if self.by_class or self.worst_in_group or own_loss else FIRST_FORMAT
 
     @property
+    def sample_size(self) -> int:
+        """The draws that a test could read. One that passed early read fewer."""
+        return self.paths[0].draws if self.paths else self.rows.tested
+
+    @property
     def bounds_row_mean(self) -> bool:
         """Whether the tolerance is about the plain average over all of a file's rows."""
         return not (self.conditional or self.grouped or self.distinct or self.unseen_only)

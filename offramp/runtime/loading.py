@@ -12,10 +12,10 @@ from offramp.runtime.batching.generator import GeneratorWork
 from offramp.runtime.bundle import AnyBundle, reading
 from offramp.runtime.canaries import CanariesMoved
 from offramp.runtime.certificate import Certificate
+from offramp.runtime.encoder_pipeline import EncoderPipeline
 from offramp.runtime.errors import OfframpError, look_up, warn
-from offramp.runtime.predictor import Predictor
+from offramp.runtime.pipelines import Pipeline, full_model, require_count
 from offramp.runtime.targets import open_served
-from offramp.runtime.workers import Worker, full_model, require_count
 
 MAX_BATCH, MAX_QUEUE = 32, 1024
 
@@ -44,18 +44,18 @@ class Loaded:
     """A bundle's engines and certificate. `swap` replaces it; calls in flight keep the old one."""
 
     def __init__(
-        self, worker: Worker, certificate: Certificate | None = None, max_batch: int = MAX_BATCH
+        self, pipeline: Pipeline, certificate: Certificate | None = None, max_batch: int = MAX_BATCH
     ) -> None:
-        self.worker, self.certificate = worker, certificate
+        self.pipeline, self.certificate = pipeline, certificate
         self.auditor: Auditor | None = None
         self.after_alarm: Loaded | None = None
         self.covered_batch = certificate.settings.get("batch_size") if certificate else None
         self.top_k = certificate.settings.get("top_k") if certificate else None
         self.work: Work
-        if isinstance(worker, Predictor):
-            self.work = EncoderWork(worker, max_batch)
+        if isinstance(pipeline, EncoderPipeline):
+            self.work = EncoderWork(pipeline, max_batch)
         else:
-            self.work = GeneratorWork(worker, min(max_batch, self.covered_batch or max_batch))
+            self.work = GeneratorWork(pipeline, min(max_batch, self.covered_batch or max_batch))
 
     @property
     def current(self) -> "Loaded":
@@ -81,7 +81,7 @@ def _load(bundle: AnyBundle, options: Options) -> Loaded:
 
 
 def _audited(
-    bundle: AnyBundle, served: Worker, certificate: Certificate, options: Options
+    bundle: AnyBundle, served: Pipeline, certificate: Certificate, options: Options
 ) -> Loaded:
     """The reference is loaded now, since its files may be gone by the time of an alarm."""
     loaded = Loaded(served, certificate, options.max_batch)

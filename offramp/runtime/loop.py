@@ -48,7 +48,7 @@ class Chain:
         self,
         rows: Sequence[Tokens],
         batch_size: int,
-        done: Callable[[int], object] | None = None,
+        on_progress: Callable[[int], object] | None = None,
         least_rows: int = 1,
     ) -> Answers:
         """Answers for at least one row, in the order of `rows`. `done` hears each batch's size."""
@@ -58,9 +58,9 @@ class Chain:
         def answer(position: int, found: Any, depth: int) -> None:
             logits[position], depths[position] = found, depth
 
-        flow = Flow(self, batch_size, answer, least_rows)
-        flow.start(range(len(rows)), rows, done)
-        flow.finish()
+        loop = ExitLoop(self, batch_size, answer, least_rows)
+        loop.start(range(len(rows)), rows, on_progress)
+        loop.finish()
         stacked = np.array(logits, np.float32) if isinstance(logits[0], list) else ragged(logits)
         return Answers(stacked, np.array(depths))
 
@@ -68,7 +68,7 @@ class Chain:
         self,
         rows: Sequence[Tokens],
         batch_size: int,
-        done: Callable[[int], object] | None = None,
+        on_progress: Callable[[int], object] | None = None,
         least_rows: int = 1,
     ) -> list[dict[str, Array]]:
         """The outputs of every head for all of `rows`, with no exit taken."""
@@ -81,8 +81,8 @@ class Chain:
         for group in self.runner.groups(rows, batch_size):
             order += group
             parts.append(self.runner.call(partial(heads, group)))
-            if done:
-                done(len(group))
+            if on_progress:
+                on_progress(len(group))
         back = np.argsort(order)
         return [
             {name: np.concatenate([part[name] for part in head])[back] for name in head[0]}
@@ -90,7 +90,7 @@ class Chain:
         ]
 
 
-class Flow(Generic[K]):
+class ExitLoop(Generic[K]):
     """Runs batches of rows through a chain, and answers each row as it leaves.
 
     The caller knows a row by its ticket, which `answer` gets with the row's logits and depth.
@@ -117,12 +117,12 @@ class Flow(Generic[K]):
         self,
         tickets: Sequence[K],
         rows: Sequence[Tokens],
-        done: Callable[[int], object] | None = None,
+        on_progress: Callable[[int], object] | None = None,
     ) -> None:
         for group in self._chain.runner.groups(rows, self._size):
             self.start_together([tickets[i] for i in group], [rows[i] for i in group])
-            if done:
-                done(len(group))
+            if on_progress:
+                on_progress(len(group))
 
     def start_together(self, tickets: list[K], rows: Sequence[Tokens]) -> None:
         runner, is_wanted = self._chain.runner, self._wanted

@@ -15,15 +15,15 @@ from offramp.runtime.batching.batcher import Batcher
 from offramp.runtime.batching.request import Request
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.cpu import release_memory
+from offramp.runtime.encoder_pipeline import EncoderPipeline
 from offramp.runtime.errors import OfframpError, warn
+from offramp.runtime.generation.pipeline import DecoderPipeline, Generation
 from offramp.runtime.generation.schema import GeneratorInfo
-from offramp.runtime.generation.writer import Generation, Writer
 from offramp.runtime.hub import locate
 from offramp.runtime.inputs import Input, Text, parse_input, parse_inputs
 from offramp.runtime.loading import MAX_BATCH, MAX_QUEUE, Loaded, Options, load_folder
-from offramp.runtime.predictor import Predictor
+from offramp.runtime.pipelines import Pipeline, require_count, thread_count
 from offramp.runtime.schema import ModelInfo
-from offramp.runtime.workers import Worker, require_count, thread_count
 
 
 class Model:
@@ -35,7 +35,7 @@ class Model:
 
     def __init__(self, loaded: Loaded, options: Options) -> None:
         self._loaded: Loaded | None = loaded
-        self._info, self._options = loaded.worker.info, options
+        self._info, self._options = loaded.pipeline.info, options
         self._last: tuple[Certificate | None, AuditStatus | None] = None, None  # for after `close`
         self._batcher = Batcher(options.max_queue)
         self._changing = threading.Lock()
@@ -62,10 +62,10 @@ class Model:
         `batch_size` changes the speed and never a label.
         """
         loaded = self._open()
-        predictor, texts = _predictor(loaded), parse_inputs(inputs, self._info.kind)
+        pipeline, texts = _encoder(loaded), parse_inputs(inputs, self._info.kind)
         _check_top_k(loaded, texts)
         require_count("batch_size", batch_size)
-        found = predictor.answer(items := predictor.encode(texts), batch_size)
+        found = pipeline.answer(items := pipeline.encode(texts), batch_size)
         _offer(loaded, texts, map(Answered, items, found), None)
         return found
 
@@ -102,7 +102,7 @@ class Model:
         those keys. `max_new_tokens` defaults to the certified one.
         """
         loaded = self._open()
-        writer, most = _writer(loaded, max_new_tokens)
+        pipeline, limit = _decoder(loaded, max_new_tokens)
         require_count("batch_size", batch_size)
         texts, covered = parse_inputs(inputs, self._info.kind), loaded.covered_batch
         if covered is not None and min(batch_size, len(texts)) > covered:
@@ -110,16 +110,16 @@ class Model:
                 f"the certificate covers batch_size={covered}, since texts changed with their "
                 "batch at calibration"
             )
-        found = writer.generate(texts, batch_size, most)
-        _offer(loaded, texts, map(Answered, texts, found), most)
+        found = pipeline.generate(texts, batch_size, limit)
+        _offer(loaded, texts, map(Answered, texts, found), limit)
         return found
 
     def stream(self, text: Input, *, max_new_tokens: int | None = None) -> Iterator[str]:
         """One input's text in pieces, as they become known. Joined, they are `generate`'s."""
         loaded = self._open()
-        writer, most = _writer(loaded, max_new_tokens)
-        pieces = writer.stream(row := parse_input(text, self._info.kind, "the input"), most)
-        _offer(loaded, [row], [Answered(row, None)], most)
+        pipeline, limit = _decoder(loaded, max_new_tokens)
+        pieces = pipeline.stream(row := parse_input(text, self._info.kind, "the input"), limit)
+        _offer(loaded, [row], [Answered(row, None)], limit)
         return pieces
 
     def submit(
@@ -130,16 +130,16 @@ class Model:
         It can be cancelled until then. A full queue raises `OverloadError` at once, and after
         `timeout` seconds the future fails with `DeadlineError`.
         """
-        loaded, most = self._open(), None
-        if max_new_tokens is not None or isinstance(loaded.worker, Writer):
-            _, most = _writer(loaded, max_new_tokens)
+        loaded, limit = self._open(), None
+        if max_new_tokens is not None or isinstance(loaded.pipeline, DecoderPipeline):
+            _, limit = _decoder(loaded, max_new_tokens)
         row = parse_input(text, self._info.kind, "the input")
-        return self._queue(loaded, [row], timeout, most)[0]
+        return self._queue(loaded, [row], timeout, limit)[0]
 
     async def apredict(self, inputs: Iterable[Input], *, timeout: float | None = None) -> list[Any]:
         """`predict` through the queue, as `submit` describes. Cancel the task to cancel it."""
         loaded = self._open()
-        _predictor(loaded)
+        _encoder(loaded)
         return await results(self._queue(loaded, self._queued_texts(inputs), timeout, None))
 
     async def agenerate(
@@ -151,17 +151,17 @@ class Model:
     ) -> list[Generation]:
         """`generate` through the queue."""
         loaded = self._open()
-        _, most = _writer(loaded, max_new_tokens)
-        return await results(self._queue(loaded, self._queued_texts(inputs), timeout, most))
+        _, limit = _decoder(loaded, max_new_tokens)
+        return await results(self._queue(loaded, self._queued_texts(inputs), timeout, limit))
 
     def astream(
         self, text: Input, *, timeout: float | None = None, max_new_tokens: int | None = None
     ) -> Stream:
         """`stream` through the queue. Its `result` is set once the last piece has been read."""
         loaded = self._open()
-        _, most = _writer(loaded, max_new_tokens)
+        _, limit = _decoder(loaded, max_new_tokens)
         row = parse_input(text, self._info.kind, "the input")
-        return Stream(lambda on_piece: self._queue(loaded, [row], timeout, most, on_piece)[0])
+        return Stream(lambda on_piece: self._queue(loaded, [row], timeout, limit, on_piece)[0])
 
     def swap(self, bundle: str | os.PathLike[str]) -> None:
         """Serve another bundle of the same kind, loaded with this model's options.
@@ -179,7 +179,7 @@ class Model:
                 old.auditor.close()
                 if new.auditor:
                     new.auditor.take_over(old.auditor)
-            self._loaded, self._info = new, new.worker.info
+            self._loaded, self._info = new, new.pipeline.info
         del old
         release_memory()
 
@@ -220,7 +220,7 @@ class Model:
         loaded: Loaded,
         texts: Sequence[Text],
         timeout: float | None,
-        most: int | None,
+        limit: int | None,
         on_piece: Callable[[str], None] | None = None,
     ) -> list[Future[Any]]:
         if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
@@ -228,11 +228,11 @@ class Model:
         _check_top_k(loaded, texts)
         deadline = monotonic() + (timeout or math.inf)
         requests = [
-            Request(text, f"input {index}", deadline, most, on_piece)
+            Request(text, f"input {index}", deadline, limit, on_piece)
             for index, text in enumerate(texts)
         ]
         self._batcher.put(loaded.work, requests)
-        _offer(loaded, texts, requests, most)
+        _offer(loaded, texts, requests, limit)
         return [request.future for request in requests]
 
 
@@ -271,25 +271,25 @@ def batcher_of(model: Model) -> Batcher:
     return model._batcher
 
 
-def pipeline_of(model: Model) -> Worker:
-    return model._open().worker
+def pipeline_of(model: Model) -> Pipeline:
+    return model._open().pipeline
 
 
-def _predictor(loaded: Loaded) -> Predictor:
-    if not isinstance(loaded.worker, Predictor):
+def _encoder(loaded: Loaded) -> EncoderPipeline:
+    if not isinstance(loaded.pipeline, EncoderPipeline):
         raise OfframpError("this bundle generates text; call `generate` or `stream`")
-    return loaded.worker
+    return loaded.pipeline
 
 
-def _writer(loaded: Loaded, max_new_tokens: int | None) -> tuple[Writer, int]:
-    if not isinstance(worker := loaded.worker, Writer):
-        raise OfframpError(f"this bundle's task is {worker.info.task}; call `predict`")
-    certified = worker.info.max_new_tokens
+def _decoder(loaded: Loaded, max_new_tokens: int | None) -> tuple[DecoderPipeline, int]:
+    if not isinstance(pipeline := loaded.pipeline, DecoderPipeline):
+        raise OfframpError(f"this bundle's task is {pipeline.info.task}; call `predict`")
+    certified = pipeline.info.max_new_tokens
     if max_new_tokens is None:
-        return worker, certified
+        return pipeline, certified
     if require_count("max_new_tokens", max_new_tokens) != certified and loaded.certificate:
         warn(f"the certificate covers max_new_tokens={certified}, not {max_new_tokens}")
-    return worker, int(max_new_tokens)
+    return pipeline, int(max_new_tokens)
 
 
 def _check_top_k(loaded: Loaded, inputs: Sequence[Any]) -> None:
@@ -298,17 +298,17 @@ def _check_top_k(loaded: Loaded, inputs: Sequence[Any]) -> None:
 
 
 def _offer(
-    loaded: Loaded, texts: Sequence[Any], cases: Iterable[Answered | Request], most: int | None
+    loaded: Loaded, texts: Sequence[Any], cases: Iterable[Answered | Request], limit: int | None
 ) -> None:
     """Only what the certificate covers is audited. The rest counts as skipped."""
     if loaded.auditor:
-        length = most == getattr(loaded.worker.info, "max_new_tokens", None)
+        length = limit == getattr(loaded.pipeline.info, "max_new_tokens", None)
         covered = (length and getattr(x, "top_k", None) in (None, loaded.top_k) for x in texts)
         loaded.auditor.offer([x if ok else None for x, ok in zip(cases, covered, strict=True)])
 
 
 def _kind(loaded: Loaded) -> str:
-    info = loaded.worker.info
+    info = loaded.pipeline.info
     if isinstance(info.kind, str):
         return info.task
     return f"{info.task} of {'pairs' if info.kind else 'single texts'}"

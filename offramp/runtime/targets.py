@@ -10,19 +10,19 @@ from offramp.runtime.cpu import release_memory
 from offramp.runtime.errors import warn
 from offramp.runtime.kinds import distance, kind_name
 from offramp.runtime.outdated import CALIBRATE_AGAIN
+from offramp.runtime.pipelines import Pipeline, open_pipeline
 from offramp.runtime.schema import Target
-from offramp.runtime.workers import Worker, open_worker
 
 Certificates = dict[Target, Certificate]  # of one backend, newest first
 
 
-def open_served(bundle: AnyBundle, backend: str, threads: int) -> tuple[Worker, Certificate]:
+def open_served(bundle: AnyBundle, backend: str, threads: int) -> tuple[Pipeline, Certificate]:
     """The certificate comes with notes on whatever differs here."""
     found = certificates(bundle, backend)
-    target, worker = first_to_replay(bundle, found, threads)
+    target, pipeline = first_to_replay(bundle, found, threads)
     certificate = canaries.noted(found[target], bundle)
     notes = certificate.notes + _warn_if_superseded(bundle, target, found)
-    return worker, certificate.model_copy(update={"notes": notes})
+    return pipeline, certificate.model_copy(update={"notes": notes})
 
 
 def as_served(bundle: AnyBundle, backend: str, threads: int) -> AnyBundle:
@@ -42,21 +42,23 @@ def certificates(bundle: AnyBundle, backend: str) -> Certificates:
     return {first: newest} | {x: bundle.only(backend, x).target(backend)[1] for x in earlier}
 
 
-def first_to_replay(bundle: AnyBundle, found: Certificates, threads: int) -> tuple[Target, Worker]:
+def first_to_replay(
+    bundle: AnyBundle, found: Certificates, threads: int
+) -> tuple[Target, Pipeline]:
     for target in in_order(found):
-        if worker := replaying(bundle, target, found[target], threads):
-            return target, worker
+        if pipeline := replaying(bundle, target, found[target], threads):
+            return target, pipeline
         release_memory()
     raise canaries.moved(list(found.values()), bundle)
 
 
 def replaying(
     bundle: AnyBundle, target: Target, certificate: Certificate, threads: int
-) -> Worker | None:
+) -> Pipeline | None:
     """The target's engines, if its canaries replay."""
     policy, backend = bundle.policy(target.policy), BACKENDS[certificate.backend]
-    worker = open_worker(bundle, policy, backend, threads)
-    return worker if canaries.replay(certificate, worker) else None
+    pipeline = open_pipeline(bundle, policy, backend, threads)
+    return pipeline if canaries.replay(certificate, pipeline) else None
 
 
 def in_order(found: Certificates) -> Iterator[Target]:

@@ -9,11 +9,11 @@ from offramp.calibrate.evaluate import evaluate
 from offramp.graphs.flops import original_flops, served_flops
 from offramp.graphs.spec import EncoderSpec
 from offramp.runtime.bundle import open_bundle
+from offramp.runtime.encoder_pipeline import task_of
 from offramp.runtime.losses import loss_for
-from offramp.runtime.passage import Outcome
-from offramp.runtime.predictor import task_of
 from offramp.runtime.tasks import Item
 from offramp.runtime.tokenizer import Tokens
+from offramp.runtime.tracker import Outcome
 from tests import tiny
 
 

@@ -12,9 +12,9 @@ from offramp.calibrate.settings import Settings
 from offramp.cli.report import describe_bundle
 from offramp.runtime.batches import PackedBatch
 from offramp.runtime.bundle import open_bundle
+from offramp.runtime.encoder_pipeline import task_of
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.inputs import Text
-from offramp.runtime.predictor import task_of
 from tests import tiny
 
 FRESH = tiny.texts(1000, seed=7)

@@ -11,7 +11,7 @@ from offramp.export.generation import families
 from offramp.export.generation.model import exit_depths
 from offramp.export.job import export
 from offramp.runtime.bundle import open_bundle
-from offramp.runtime.generation.writer import prompter_of
+from offramp.runtime.generation.pipeline import prompter_of
 from offramp.runtime.inputs import Text
 from tests import tiny, tiny_generators
 

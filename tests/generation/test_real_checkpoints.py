@@ -12,8 +12,8 @@ from offramp.graphs.weights import WeightStore
 from offramp.runtime.cpu import CpuEngine
 from offramp.runtime.generation.loop import Decoder
 from offramp.runtime.generation.packed import PackedDecoding
+from offramp.runtime.generation.pipeline import DecoderPipeline
 from offramp.runtime.generation.prompts import Prompter
-from offramp.runtime.generation.writer import Writer
 from offramp.runtime.inputs import Text
 from tests import tiny_generators
 
@@ -49,7 +49,7 @@ def test_the_reference_writes_what_transformers_writes(source, prefix, tmp_path)
     )
     assert check_parity(checkpoint, prompter, reference, layers, [Row(x, "") for x in TEXTS]) < 1e-4
 
-    writer = Writer(prompter, reference)
+    writer = DecoderPipeline(prompter, reference)
     results = writer.generate(TEXTS, 3, MOST)
     prompts, outputs = [prompter.encode(x).ids for x in TEXTS], [r.token_ids for r in results]
     assert tiny_generators.count_ties(checkpoint.model, prompts, outputs, MOST) == 0

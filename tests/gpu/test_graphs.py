@@ -7,13 +7,13 @@ import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 
-from offramp.calibrate.parts import parts
+from offramp.calibrate.gpu_graphs import parts
 from offramp.export.backbone import write_backbone
 from offramp.graphs.lowerings import encoder_graphs
 from offramp.runtime.batches import pack
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.cpu import CpuEngine
-from offramp.runtime.generation.writer import prompter_of
+from offramp.runtime.generation.pipeline import prompter_of
 from offramp.runtime.gpu.encoder import padded
 from offramp.runtime.inputs import Text
 from offramp.runtime.schema import PADDED

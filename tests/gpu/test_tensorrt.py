@@ -11,8 +11,8 @@ import pytest
 import offramp.api
 from offramp.calibrate.build import build
 from offramp.calibrate.generation.workbench import Workbench
+from offramp.calibrate.gpu_graphs import parts
 from offramp.calibrate.job import calibrate
-from offramp.calibrate.parts import parts
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.export.generation.families import GENERATORS

@@ -41,7 +41,7 @@ def test_a_row_does_not_depend_on_its_neighbours(bundle):
     rows = [bench.task.tokenizer.encode(Text(text)) for text in TEXTS]
     heads = bench.every_head(Plan("int8")).trace(rows, 16)[:-1]
     exits = {n: float(np.quantile(x["confidence"], 0.6)) for n, x in enumerate(heads, 1)}
-    predictor = bench.worker(bench.policy(Plan("int8").with_exits(exits)))
+    predictor = bench.pipeline(bench.policy(Plan("int8").with_exits(exits)))
 
     def predict(texts, batch_size=32):
         return predictor.predict(list(map(Text, texts)), batch_size)

@@ -21,9 +21,9 @@ from offramp.profile.schema import Footprint
 from offramp.runtime import canaries, cpu, targets
 from offramp.runtime.backends import BACKENDS, CPU
 from offramp.runtime.bundle import open_bundle, read_manifest
+from offramp.runtime.encoder_pipeline import EncoderPipeline
 from offramp.runtime.hardware import cache_folder
-from offramp.runtime.predictor import Predictor
-from offramp.runtime.workers import open_worker
+from offramp.runtime.pipelines import open_pipeline
 from tests import tiny
 from tests.runtime.test_bundle import edit_certificate, edit_manifest
 from tests.test_formats import FORMATS
@@ -50,7 +50,9 @@ def on(monkeypatch):
         instructions, shift = MACHINES[name]
 
         def shifted(worker, *arguments):
-            by = shift * (isinstance(worker, Predictor) and "int8" in worker.chain.stages[0].graph)
+            by = shift * (
+                isinstance(worker, EncoderPipeline) and "int8" in worker.chain.stages[0].graph
+            )
             return [[x + by for x in row] for row in probe(worker, *arguments)]
 
         monkeypatch.setattr(cpu, "cpu_name", lambda: name)
@@ -86,7 +88,7 @@ def add(root, on):
             "environment": canaries.environment(BACKENDS[backend]),
             "artifacts": artifacts(bundle, name, policy.graphs),
             "canaries": canaries.record(
-                open_worker(bundle, policy, BACKENDS[backend], 1), False, backend
+                open_pipeline(bundle, policy, BACKENDS[backend], 1), False, backend
             ),
         }
         ledger = bundle.read(bundle.manifest.ledger, Ledger)
@@ -184,11 +186,11 @@ def test_where_none_replays(root, add, on, monkeypatch):
 
     def alone(*arguments):
         assert not opened
-        opened.add(worker := open_worker(*arguments))
+        opened.add(worker := open_pipeline(*arguments))
         return worker
 
     monkeypatch.setattr(targets, "open_worker", alone)
-    monkeypatch.setattr("offramp.runtime.workers.open_worker", alone)
+    monkeypatch.setattr("offramp.runtime.pipelines.open_worker", alone)
     with pytest.raises(OfframpError, match=r"on Graviton .* on Zen .* this M1 .*offramp calibrate"):
         invoke("run", root, "kan")
     with pytest.warns(OfframpWarning, match="serving the full model"):

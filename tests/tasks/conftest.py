@@ -6,9 +6,9 @@ from offramp import api
 from offramp.export.backbone import write_backbone
 from offramp.export.checkpoint import load_checkpoint, load_config
 from offramp.runtime.inputs import parse_inputs
-from offramp.runtime.passage import outcomes
 from offramp.runtime.schema import ModelInfo
 from offramp.runtime.tasks import TASKS
+from offramp.runtime.tracker import outcomes
 from tests import tiny_tasks
 
 NEW = [*tiny_tasks.TEXT, "image-classification"]
@@ -22,7 +22,7 @@ def bundle_for(tmp_path_factory, fixed_costs):
     def make(task):
         folder, family = tmp_path_factory.mktemp(task), "vit" if "image" in task else "bert"
         source = tiny_tasks.checkpoint(folder / "model", task, family, damping=0.1)
-        rows = tiny_tasks.rows(task, 240 if TASKS[task].teams else 600)
+        rows = tiny_tasks.rows(task, 240 if TASKS[task].row_groups else 600)
         api.export(source, folder / "bundle", rows, task=task, tolerance=0.25, threads=1)
         return folder / "bundle"
 

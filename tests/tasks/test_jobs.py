@@ -78,7 +78,7 @@ def test_no_answer_depends_on_its_batch_or_the_queue(bundle_for, task, until):
 
 @pytest.mark.parametrize("task", ["reranking", "question-answering"])
 @pytest.mark.parametrize("together", [3, 128])
-def test_the_replay_of_teams_is_what_is_served(copy, task, together, monkeypatch):
+def test_the_replay_of_row_groups_is_what_is_served(copy, task, together, monkeypatch):
     monkeypatch.setattr(batches, "MOST_TOGETHER", together)
     asked = Settings(threads=1, precision="fp32", top_k=2 if task == "reranking" else None)
     bench = Workbench(open_bundle(copy(task)), asked.for_task(task))
@@ -90,7 +90,7 @@ def test_the_replay_of_teams_is_what_is_served(copy, task, together, monkeypatch
         chain = bench.load(
             bench.policy(Plan("fp32").with_exits(exits := {1: threshold, 3: threshold / 2}))
         )
-        chain.runner.most_tokens = 64  # so that a team runs in slices
+        chain.runner.most_tokens = 64  # so that a row group runs in slices
         served = bench.run(chain, items, 8)
         assert depths_of(served).tolist() == recorded.depths(exits).tolist()
         assert judge.losses(served) == pytest.approx(recorded.losses(exits))
@@ -108,7 +108,7 @@ def test_padded_graphs_give_the_cpus_answers(copy, task, lowering, monkeypatch):
     )
     on_cpu, padded = (
         answers(
-            x.worker(x.policy(Plan("fp32").with_exits(exits))).predict(
+            x.pipeline(x.policy(Plan("fp32").with_exits(exits))).predict(
                 parse_inputs(inputs, bundle.info.kind), 8
             )
         )

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from offramp.runtime.encoder_pipeline import result_of
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OutputError
 from offramp.runtime.losses import Loss
-from offramp.runtime.passage import Outcome
-from offramp.runtime.predictor import result_of
 from offramp.runtime.tasks import Item, Task
+from offramp.runtime.tracker import Outcome
 
 
 class Judge:

@@ -14,9 +14,9 @@ from offramp.calibrate.encoder.judge import Judge
 from offramp.calibrate.plan import Exits
 from offramp.runtime.engine import Array
 from offramp.runtime.loop import leaves
-from offramp.runtime.passage import Outcome, teams_of
 from offramp.runtime.runner import Runner
 from offramp.runtime.tasks import Item, Task
+from offramp.runtime.tracker import Outcome, row_groups_of
 
 Heads = Sequence[dict[str, Array]]  # each head's outputs, for all rows of all inputs
 
@@ -68,13 +68,13 @@ def recording_of(heads: Heads, judge: Judge, task: Task, runner: Runner, graded:
     confidence = (
         np.array([head["confidence"] for head in heads[:-1]], np.float32).reshape(-1, rows).T
     )
-    if task.teams:
-        return TeamRecording(confidence, heads, judge, task, runner)
+    if task.row_groups:
+        return GroupRecording(confidence, heads, judge, task, runner)
     losses = [judge.losses(at_depth(heads, judge.items, n)) for n in range(1, len(heads) + 1)]
     return Recording(confidence, np.array(losses, float if graded else bool).T)
 
 
-class TeamRecording(Recording):
+class GroupRecording(Recording):
     """An input's rows may leave at different depths, so its loss is worked out for each mix."""
 
     def __init__(
@@ -82,15 +82,15 @@ class TeamRecording(Recording):
     ) -> None:
         self._heads, self._judge, self._task = heads, judge, task
         self._starts, self._top_k = _starts(judge.items), task.top_k or 1
-        teams = [
-            ([start + row for row in team], len(team) == len(item.rows))
+        groups = [
+            ([start + row for row in group], len(group) == len(item.rows))
             for item, start in zip(judge.items, self._starts, strict=False)
-            for team in teams_of(item, runner)
+            for group in row_groups_of(item, runner)
         ]
-        self._whole = np.array([whole for _, whole in teams])
-        sizes = np.array([len(rows) for rows, _ in teams])
-        self._seated = np.arange(sizes.max()) < sizes[:, None]  # [teams, seats]
-        self._order = np.concatenate([rows for rows, _ in teams])
+        self._whole = np.array([whole for _, whole in groups])
+        sizes = np.array([len(rows) for rows, _ in groups])
+        self._seated = np.arange(sizes.max()) < sizes[:, None]  # [groups, seats]
+        self._order = np.concatenate([rows for rows, _ in groups])
         self._by_seat = np.zeros((confidence.shape[1], *self._seated.shape))
         self._by_seat[:, self._seated] = confidence[self._order].T
         self._known: dict[tuple[int, bytes], float] = {}

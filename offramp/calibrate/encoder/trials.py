@@ -77,7 +77,7 @@ class EncoderTrials(Trials):
     def clock(self, plans: Sequence[Plan], step: str) -> dict[Plan, float]:
         """It times `predict` itself, from text to result."""
         bench, size = self.bench, self.settings.batch_size
-        runs = {x: partial(bench.worker(bench.policy(x)).predict, batch_size=size) for x in plans}
+        runs = {x: partial(bench.pipeline(bench.policy(x)).predict, batch_size=size) for x in plans}
         rows = self._rows[: costs.timed_count(bench, self.items, SPEED_TOKENS)]
         return timing.interleaved(runs, [row.input for row in rows], size, step)
 

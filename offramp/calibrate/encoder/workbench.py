@@ -6,8 +6,8 @@ from typing import Any
 
 from offramp import store
 from offramp.calibrate.encoder.judge import Judge, count_rows
+from offramp.calibrate.gpu_graphs import parts
 from offramp.calibrate.levers import applied
-from offramp.calibrate.parts import parts
 from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.settings import Settings
 from offramp.data.rows import Row
@@ -16,14 +16,14 @@ from offramp.graphs.spec import EncoderSpec, ExitHeads
 from offramp.progress import bar
 from offramp.runtime.backends import BACKENDS, CPU
 from offramp.runtime.bundle import Bundle
+from offramp.runtime.encoder_pipeline import EncoderPipeline, task_of
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.loop import NEVER, Chain
 from offramp.runtime.losses import loss_for
-from offramp.runtime.passage import Outcome, outcomes
-from offramp.runtime.predictor import Predictor, task_of
+from offramp.runtime.pipelines import thread_count
 from offramp.runtime.schema import Policy, Stage
 from offramp.runtime.tasks import Item
-from offramp.runtime.workers import thread_count
+from offramp.runtime.tracker import Outcome, outcomes
 
 BATCH_SIZE = 16
 
@@ -80,8 +80,8 @@ class Workbench:
     def load(self, policy: Policy) -> Chain:
         return self.backend.chain(self.bundle, policy, self.threads)
 
-    def worker(self, policy: Policy) -> Predictor:
-        return Predictor(self.bundle, policy, self.backend, self.threads)
+    def pipeline(self, policy: Policy) -> EncoderPipeline:
+        return EncoderPipeline(self.bundle, policy, self.backend, self.threads)
 
     def every_head(self, base: Plan) -> Chain:
         """All heads run, and no row leaves by them."""

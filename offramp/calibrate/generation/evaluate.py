@@ -21,7 +21,7 @@ from offramp.runtime.backends import BACKENDS, CPU
 from offramp.runtime.bundle import GeneratorBundle
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.distances import DISTANCES, UNSPACED, certified_distance
-from offramp.runtime.generation.writer import Writer
+from offramp.runtime.generation.pipeline import DecoderPipeline
 from offramp.runtime.losses import Given
 from offramp.runtime.schema import Document
 
@@ -77,9 +77,9 @@ def evaluate_texts(
         raise OfframpError(
             "no row has references, and this bundle's promise needs them for --check"
         )
-    writer = Writer.open(bundle, policy, BACKENDS[backend], threads)
-    canaries.checked(certificate, writer, bundle)
-    prompter, decoders = writer.prompter, [writer.decoder]
+    pipeline = DecoderPipeline.open(bundle, policy, BACKENDS[backend], threads)
+    canaries.checked(certificate, pipeline, bundle)
+    prompter, decoders = pipeline.prompter, [pipeline.decoder]
     decoders.append(CPU.decoder(bundle, bundle.reference, threads))
     tokens = [prompter.encode(row.input, row.where) for row in rows]
     with bar("Running both models", 2 * len(rows)) as progress:

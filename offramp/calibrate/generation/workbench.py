@@ -17,12 +17,12 @@ from offramp.runtime.backends import BACKENDS, CPU, Backend
 from offramp.runtime.bundle import GeneratorBundle
 from offramp.runtime.engine import Array, BindableEngine, Binding
 from offramp.runtime.generation.loop import Decoded, Decoder
+from offramp.runtime.generation.pipeline import DecoderPipeline, prompter_of
 from offramp.runtime.generation.prompts import Prompter
 from offramp.runtime.generation.schema import DecodingPolicy
-from offramp.runtime.generation.writer import Writer, prompter_of
+from offramp.runtime.pipelines import thread_count
 from offramp.runtime.schema import Stage
 from offramp.runtime.tokenizer import Tokens
-from offramp.runtime.workers import thread_count
 
 BATCH_SIZE = 32
 REMEMBERED_BYTES = 1 << 30
@@ -104,8 +104,8 @@ class Workbench:
 
         return backend.decoder_of(self.bundle, policy, open_graph)
 
-    def worker(self, policy: DecodingPolicy) -> Writer:
-        return Writer(self.prompter, self.load(policy))
+    def pipeline(self, policy: DecodingPolicy) -> DecoderPipeline:
+        return DecoderPipeline(self.prompter, self.load(policy))
 
     def original(self, rows: Sequence[Tokens], step: str) -> list[Decoded]:
         """Always from the CPU's reference, which is the one that export checked."""

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from offramp.runtime.generation.writer import Generation
+from offramp.runtime.generation.pipeline import Generation
 
 
 async def results(futures: Sequence[Future[Any]]) -> list[Any]:

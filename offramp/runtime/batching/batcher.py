@@ -109,7 +109,7 @@ class Batcher:
                 request.fail(error)
             if tokens > most.tokens:
                 raise TooLargeError(f"more than {most.tokens:,} tokens, the limit for a request")
-        return tokens + sum(request.most or 0 for request in requests[1:])
+        return tokens + sum(request.max_new_tokens or 0 for request in requests[1:])
 
     def _watch(self) -> None:
         """Outside the lock wherever a request may settle, since its callbacks may queue another."""

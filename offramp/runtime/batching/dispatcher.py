@@ -9,7 +9,7 @@ from offramp.runtime.batching.request import Request
 from offramp.runtime.threads import Pool
 
 
-class Lane(Protocol):
+class Scheduler(Protocol):
     """The requests that one loaded policy is at work on."""
 
     def room(self, queued: int) -> int:
@@ -31,7 +31,7 @@ class Work(Protocol):
     def encode(self, request: Request) -> int:
         """Sets its `encoded`, and returns the number of tokens."""
 
-    def lane(self) -> Lane: ...
+    def scheduler(self) -> Scheduler: ...
 
 
 class Dispatcher:
@@ -65,14 +65,14 @@ class Dispatcher:
             self._serve(work)
 
     def _serve(self, work: Work) -> None:
-        lane, held = work.lane(), list[Request]()
+        scheduler, held = work.scheduler(), list[Request]()
         try:
-            while (new := self._take(work, lane.room(len(self)))) or lane.busy:
+            while (new := self._take(work, scheduler.room(len(self)))) or scheduler.busy:
                 held = [request for request in held if request.wanted()] + new
-                lane.step(new)
+                scheduler.step(new)
         except BaseException:  # tokenizers' panics are no Exception, and each future needs an end
             for request in held:
-                _serve_alone(work.lane(), request)
+                _serve_alone(work.scheduler(), request)
 
     def _take(self, work: Work, room: int) -> list[Request]:
         """Outside the lock wherever a request may settle, since its callbacks may queue another."""
@@ -80,18 +80,20 @@ class Dispatcher:
         with self._lock:
             while self._queue and len(taken) < room:
                 owner, request = self._queue[0]
-                if owner is not work or (taken and request.most != taken[0].most):
+                if owner is not work or (
+                    taken and request.max_new_tokens != taken[0].max_new_tokens
+                ):
                     break
                 taken.append(self._queue.popleft()[1])
         return [request for request in taken if request.wanted()]
 
 
-def _serve_alone(lane: Lane, request: Request) -> None:
+def _serve_alone(scheduler: Scheduler, request: Request) -> None:
     """After a batch has failed, so that only the request at fault does."""
     try:
         if request.wanted():
-            lane.step([request])
-        while lane.busy:
-            lane.step([])
+            scheduler.step([request])
+        while scheduler.busy:
+            scheduler.step([])
     except BaseException as error:
         request.fail(error)

@@ -17,7 +17,7 @@ class Request:
     text: Any  # a checked input
     where: str  # for messages
     deadline: float  # on the monotonic clock
-    most: int | None  # new tokens
+    max_new_tokens: int | None
     on_piece: Callable[[str], None] | None = None
     # Pending until its last moment, since a future that is running can no longer be cancelled.
     future: Future[Any] = field(default_factory=Future)

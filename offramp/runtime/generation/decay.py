@@ -3,6 +3,8 @@
 import math
 
 
-def decayed(threshold: float, temperature: float, generated: int, most: int) -> float:
-    """After `generated` of at most `most` tokens. A temperature of 0 is not "no decay"."""
-    return min(max(0.9 * threshold + 0.1 * math.exp(-temperature * generated / most), 0.0), 1.0)
+def decayed(threshold: float, temperature: float, generated: int, max_new_tokens: int) -> float:
+    """The threshold after `generated` tokens. A temperature of 0 is not "no decay"."""
+    return min(
+        max(0.9 * threshold + 0.1 * math.exp(-temperature * generated / max_new_tokens), 0.0), 1.0
+    )

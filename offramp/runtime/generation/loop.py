@@ -76,7 +76,7 @@ class Runner(Protocol):
     def groups(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]: ...
 
     def seats(
-        self, rows: Sequence[Tokens], most: int, least_rows: int
+        self, rows: Sequence[Tokens], max_new_tokens: int, least_rows: int
     ) -> AbstractContextManager[Seats]: ...
 
     def call(self, work: Callable[[], T]) -> T: ...
@@ -102,57 +102,63 @@ class Decoder:
         self,
         rows: Sequence[Tokens],
         batch_size: int,
-        most: int,
-        done: Callable[[int], object] | None = None,
+        max_new_tokens: int,
+        on_progress: Callable[[int], object] | None = None,
         least_rows: int = 1,
     ) -> list[Decoded]:
         """In the order of `rows`. `done` hears each batch's size."""
         found = [Decoded() for _ in rows]
 
         def decode(positions: list[int]) -> None:
-            for step in self._steps([rows[i] for i in positions], most, least_rows):
+            for step in self._steps([rows[i] for i in positions], max_new_tokens, least_rows):
                 for seat, choice in step.choices.items():
                     found[positions[seat]].add(choice)
 
         for positions in self.runner.groups(rows, batch_size):
             self.runner.call(partial(decode, positions))
-            if done:
-                done(len(positions))
+            if on_progress:
+                on_progress(len(positions))
         return found
 
     def walk(
         self,
         rows: Sequence[Tokens],
         batch_size: int,
-        most: int,
-        done: Callable[[int], object] | None = None,
+        max_new_tokens: int,
+        on_progress: Callable[[int], object] | None = None,
     ) -> Iterator[tuple[list[int], Step]]:
         """Every step of every batch, with the position in `rows` of each seat."""
         for positions in self.runner.groups(rows, batch_size):
-            for step in self.steps([rows[i] for i in positions], most):
+            for step in self.steps([rows[i] for i in positions], max_new_tokens):
                 yield positions, step
-            if done:
-                done(len(positions))
+            if on_progress:
+                on_progress(len(positions))
 
-    def steps(self, rows: Sequence[Tokens], most: int, least_rows: int = 1) -> Iterator[Step]:
-        """Decode one batch. A row ends at a stop token, a score that is not finite, or `most`.
+    def steps(
+        self, rows: Sequence[Tokens], max_new_tokens: int, least_rows: int = 1
+    ) -> Iterator[Step]:
+        """Decode one batch. A row ends at a stop token, a score that is not finite, or the limit.
 
         The caller can end one sooner, by deleting its choice from a step.
         """
-        steps = self._steps(rows, most, least_rows)
+        steps = self._steps(rows, max_new_tokens, least_rows)
         while step := self.runner.call(lambda: next(steps, None)):
             yield step
 
-    def _steps(self, rows: Sequence[Tokens], most: int, least_rows: int) -> Iterator[Step]:
+    def _steps(
+        self, rows: Sequence[Tokens], max_new_tokens: int, least_rows: int
+    ) -> Iterator[Step]:
         info, start = self.info, self.info.start_token
         histories = [History(row.ids, list(row.ids) if start is None else [start]) for row in rows]
         seats = list(range(len(rows)))
-        with self.runner.seats(rows, most, least_rows) as batch:
-            for generated in range(most):
+        with self.runner.seats(rows, max_new_tokens, least_rows) as batch:
+            for generated in range(max_new_tokens):
                 rules = {}
                 if self._ruled:
                     going = [histories[seat] for seat in seats]
-                    rules = masks(info.rules, info.vocabulary_size, going, generated, most)
+                    rules = masks(
+                        info.rules, info.vocabulary_size, going, generated, max_new_tokens
+                    )
                 if start is None and not generated:
                     step = self._read_prompts(batch, rows, rules)
                 else:

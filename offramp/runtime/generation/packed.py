@@ -38,7 +38,7 @@ class PackedDecoding:
         return work()
 
     def seats(
-        self, rows: Sequence[Tokens], most: int, least_rows: int
+        self, rows: Sequence[Tokens], max_new_tokens: int, least_rows: int
     ) -> AbstractContextManager["PackedSeats"]:
         info, policy, engines, source = self._info, self._policy, self._engines, {}
         if policy.encoder and policy.cross:

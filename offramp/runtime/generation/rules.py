@@ -20,15 +20,15 @@ class History:
 
 
 def masks(
-    rules: Rules, size: int, rows: Sequence[History], generated: int, most: int
+    rules: Rules, size: int, rows: Sequence[History], generated: int, max_new_tokens: int
 ) -> dict[str, Array]:
-    """`penalty` and `bans`, each [rows, size], for the token after `generated` of `most`."""
+    """`penalty` and `bans`, each [rows, size], for the token that follows `generated` others."""
     penalty, bans = np.ones((len(rows), size), np.float32), np.zeros((len(rows), size), np.float32)
     for index, row in enumerate(rows):
         if rules.penalizes:
             penalty[index, row.tokens] = rules.repetition_penalty
         forced = rules.forced_bos_token_id if len(row.tokens) == 1 else None
-        if generated == most - 1 and rules.forced_eos_token_id is not None:
+        if generated == max_new_tokens - 1 and rules.forced_eos_token_id is not None:
             forced = rules.forced_eos_token_id
         if forced is None:
             bans[index, _banned(rules, row, generated)] = -np.inf

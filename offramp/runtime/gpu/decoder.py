@@ -43,9 +43,11 @@ class PaddedDecoding:
         self._idle: dict[bool, list[Workspace]] = {True: [], False: []}
 
     @contextmanager
-    def seats(self, rows: Sequence[Tokens], most: int, least_rows: int) -> Iterator["PaddedSeats"]:
+    def seats(
+        self, rows: Sequence[Tokens], max_new_tokens: int, least_rows: int
+    ) -> Iterator["PaddedSeats"]:
         sizes = self.shapes.sizes(rows, least_rows)
-        sizes |= {"span": self.shapes.span(sizes["length"], most), "chunk": 1}
+        sizes |= {"span": self.shapes.span(sizes["length"], max_new_tokens), "chunk": 1}
         single = sizes["rows"] == 1
         idle = self._idle[single]
         space = idle.pop() if idle else self._workspace(single)

@@ -48,7 +48,7 @@ class Extract(Task):
     architecture = "ForQuestionAnswering"
     kind = True
     outputs = {"answer": "BYTES", "start": "INT32", "end": "INT32"} | OF_SCORES
-    windows = teams = True
+    windows = row_groups = True
 
     def encode(self, given: Text, where: str = "an input") -> Item:
         limit, template = self.info.tokenization.max_length, self.tokenizer.pair

@@ -60,7 +60,7 @@ class Task(ABC):
     windows: ClassVar[bool] = False  # a long input is read in windows, and not cut
     aggregates: ClassVar[bool] = False  # it joins tokens into entities
     # An input may have several rows, and whether one leaves depends on the others: see `leaving`.
-    teams: ClassVar[bool] = False
+    row_groups: ClassVar[bool] = False
 
     def __init__(self, info: ModelInfo, path: Path, top_k: int | None = None) -> None:
         self.info, self.top_k = info, top_k
@@ -88,15 +88,15 @@ class Task(ABC):
         return text
 
     def sureness(self, confidence: Array, active: Array, top_k: int) -> Array:
-        """[..., rows of a team] from 0 to 1: what a threshold is held against."""
+        """[..., rows of a row group] from 0 to 1: what a threshold is held against."""
         raise NotImplementedError
 
     def leaving(
         self, confidence: Array, active: Array, threshold: float, top_k: int, whole: Any
     ) -> Array:
-        """Which of a team's `active` rows leave. It is `whole` if it has all of an input's rows.
+        """Which `active` rows of a row group leave. It is `whole` if the input has no others.
 
-        Serving calls it for one team, and calibration for many at once.
+        Serving calls it for one row group, and calibration for many at once.
         """
         return np.asarray(active & (self.sureness(confidence, active, top_k) > threshold))
 

@@ -36,7 +36,7 @@ class Rank(Task):
     objective = "ranking"
     kind = "queries"
     outputs = OF_RANKINGS
-    teams = True
+    row_groups = True
 
     def encode(self, given: Query, where: str = "an input") -> Item:
         rows = list(self.tokenizer.pairs(given.text, given.documents, where))

@@ -13,7 +13,7 @@ from offramp.calibrate.power import Power
 from offramp.calibrate.pvalues import expected_tolerance
 from offramp.calibrate.trials import Trials
 from offramp.data.rows import Row
-from offramp.profile.subject import Encoder, Generator
+from offramp.profile.systems import Encoder, Generator
 from offramp.runtime.generation.distances import certified_distance
 from offramp.runtime.inputs import Text
 from offramp.runtime.tasks.entities import Entities
@@ -36,17 +36,17 @@ class Shown(NamedTuple):
     loss: float
 
 
-class Outlook(NamedTuple):
+class Curve(NamedTuple):
     rows: int
     differing: int
     curve: list[Point]
     shown: list[Shown]
 
 
-def of_encoder(subject: Encoder, rows: Sequence[Row]) -> Outlook:
-    bench, trials = subject.bench, EncoderTrials(subject.bench, rows, "the rows")
-    curve, items, judge = _curve(subject, trials), trials.items, trials.judge
-    served = bench.run(bench.load(subject.served), items, 16)
+def of_encoder(systems: Encoder, rows: Sequence[Row]) -> Curve:
+    bench, trials = systems.bench, EncoderTrials(systems.bench, rows, "the rows")
+    curve, items, judge = _curve(systems, trials), trials.items, trials.judge
+    served = bench.run(bench.load(systems.served), items, 16)
     losses, shown = judge.losses(served), []
     for i in np.argsort(-losses, kind="stable")[
         : min(MOST_SHOWN, np.count_nonzero(losses))
@@ -55,16 +55,16 @@ def of_encoder(subject: Encoder, rows: Sequence[Row]) -> Outlook:
         ours, theirs = (_in_words(x, given) for x in (judge.result(i, served[i]), judge.results[i]))
         text = given if isinstance(given, Text) else Text(getattr(given, "text", rows[i].where))
         shown.append(Shown(text, theirs, [(ours, max(served[i].depths))], float(losses[i])))
-    return Outlook(len(rows), int(np.count_nonzero(losses)), curve, shown)
+    return Curve(len(rows), int(np.count_nonzero(losses)), curve, shown)
 
 
-def of_generator(subject: Generator, rows: Sequence[Row]) -> Outlook:
-    bench, certificate = subject.bench, subject.certificate
+def of_generator(systems: Generator, rows: Sequence[Row]) -> Curve:
+    bench, certificate = systems.bench, systems.certificate
     distance = certified_distance(certificate, bench.settings.distance)
     trials = GeneratorTrials(bench, rows, "the rows", distance)
-    curve, tokens, judge = _curve(subject, trials), trials.items, trials.judge
+    curve, tokens, judge = _curve(systems, trials), trials.items, trials.judge
     originals = bench.texts(trials.originals())
-    served = bench.load(subject.served).run(tokens, 32, bench.info.max_new_tokens)
+    served = bench.load(systems.served).run(tokens, 32, bench.info.max_new_tokens)
     texts = bench.texts(served)
     losses, shown = judge.losses(texts), []
     for i in np.argsort(-losses, kind="stable")[:MOST_SHOWN]:
@@ -72,20 +72,20 @@ def of_generator(subject: Generator, rows: Sequence[Row]) -> Outlook:
         pieces = list(zip(bench.prompter.pieces(served[i].tokens), depths, strict=True))
         shown.append(Shown(rows[i].input, originals[i] or "", pieces, float(losses[i])))
     differing = sum(a != b for a, b in zip(texts, originals, strict=True))
-    return Outlook(len(rows), differing, curve, shown)
+    return Curve(len(rows), differing, curve, shown)
 
 
 def reach(tolerance: float) -> float:
     return min(max(REACH * tolerance, LEAST_REACH), (1 + tolerance) / 2)
 
 
-def _curve(subject: Encoder | Generator, trials: Trials) -> list[Point]:
+def _curve(systems: Encoder | Generator, trials: Trials) -> list[Point]:
     """For a calibration with as many rows as the bundle's."""
-    certificate, points = subject.certificate, [Point(0.0, 1.0)]
-    draws = certificate.paths[0].draws if certificate.paths else certificate.rows.tested
+    certificate, points = systems.certificate, [Point(0.0, 1.0)]
+    draws = certificate.sample_size
     power = Power(trials, trials.settings.test(certificate.grouped), draws)
     for each in frontier(search.estimates(power), trials.least_gain, 1.0):
-        needed = expected_tolerance(each.loss, draws, subject.settings.confidence)
+        needed = expected_tolerance(each.loss, draws, systems.settings.confidence)
         if needed <= reach(certificate.tolerance):
             points.append(Point(needed, 1 / each.time))
     return points

@@ -10,14 +10,14 @@ from offramp.runtime.backends import Backend
 from offramp.runtime.bundle import Bundle
 from offramp.runtime.errors import OfframpError, look_up, not_finite
 from offramp.runtime.inputs import Parsed, Text
-from offramp.runtime.passage import Outcome, outcomes
 from offramp.runtime.schema import Policy
 from offramp.runtime.tasks import TASKS, Item, Task
+from offramp.runtime.tracker import Outcome, outcomes
 
 PROBED_TOKENS = 2  # of a row, where each has logits; a canary has no fewer
 
 
-class Predictor:
+class EncoderPipeline:
     def __init__(self, bundle: Bundle, policy: Policy, backend: Backend, threads: int) -> None:
         self.info, self.task = bundle.info, task_of(bundle, policy.top_k)
         self.chain = backend.chain(bundle, policy, threads)

@@ -31,7 +31,7 @@ class Generation:
         return {"text": self.text, "exit_layers": list(self.exit_layers)} | flags
 
 
-class Writer:
+class DecoderPipeline:
     def __init__(self, prompter: Prompter, decoder: Decoder) -> None:
         self.info, self.prompter, self.decoder = decoder.info, prompter, decoder
 
@@ -41,9 +41,11 @@ class Writer:
     ) -> Self:
         return cls(prompter_of(bundle), backend.decoder(bundle, policy, threads))
 
-    def generate(self, texts: Sequence[Text], batch_size: int, most: int) -> list[Generation]:
-        rows = [self.encode(text, most, f"input {i}") for i, text in enumerate(texts)]
-        found = self.decoder.run(rows, batch_size, most)
+    def generate(
+        self, texts: Sequence[Text], batch_size: int, max_new_tokens: int
+    ) -> list[Generation]:
+        rows = [self.encode(text, max_new_tokens, f"input {i}") for i, text in enumerate(texts)]
+        found = self.decoder.run(rows, batch_size, max_new_tokens)
         answers = enumerate(zip(rows, found, strict=True))
         return [self.result(row, decoded, f"input {i}") for i, (row, decoded) in answers]
 
@@ -58,14 +60,14 @@ class Writer:
             unfinished=decoded.tokens[-1] not in self.info.rules.eos_token_id,
         )
 
-    def stream(self, text: Text, most: int) -> Iterator[str]:
+    def stream(self, text: Text, max_new_tokens: int) -> Iterator[str]:
         """Not a generator itself, so that a bad input is refused at the call."""
-        row = self.encode(text, most, "the input")
+        row = self.encode(text, max_new_tokens, "the input")
         if row.truncated:  # there is no result to carry the flag
             warn(f"the input was cut to {self.info.tokenization.max_length} tokens")
 
         def tokens() -> Iterator[int]:
-            for step in self.decoder.steps([row], most):
+            for step in self.decoder.steps([row], max_new_tokens):
                 if not math.isfinite(step.choices[0].score):
                     raise not_finite("the input")
                 yield step.choices[0].token
@@ -75,11 +77,11 @@ class Writer:
     def probe(self, rows: Sequence[Text], least_rows: int) -> list[list[float]]:
         """The first tokens' scores and confidences, with no exit taken."""
         names = ["score", self.decoder.policy.measure]
-        most = min(PROBED_TOKENS, self.info.max_new_tokens)
+        max_new_tokens = min(PROBED_TOKENS, self.info.max_new_tokens)
         found, decoder = [], self.decoder.without_exits()
         for row in rows:
             numbers = []
-            for step in decoder.steps([self.prompter.encode(row)], most, least_rows):
+            for step in decoder.steps([self.prompter.encode(row)], max_new_tokens, least_rows):
                 exits = step.outputs[:-1]
                 numbers += [step.choices[0].score]
                 numbers += [float(o[n][0]) for o in exits for n in names if n in o]
@@ -87,13 +89,13 @@ class Writer:
             found.append(numbers)
         return found
 
-    def encode(self, text: Text, most: int, where: str) -> Tokens:
+    def encode(self, text: Text, max_new_tokens: int, where: str) -> Tokens:
         row, limit = self.prompter.encode(text, where), self.info.positions
         given = len(row.ids) if self.info.start_token is None else 1
-        if limit is not None and given + most > limit:
+        if limit is not None and given + max_new_tokens > limit:
             raise OfframpError(
                 f"{where}: the model holds {limit} tokens, which leaves room for "
-                f"{limit - given} new ones; max_new_tokens is {most}"
+                f"{limit - given} new ones; max_new_tokens is {max_new_tokens}"
             )
         return row
 

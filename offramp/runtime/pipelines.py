@@ -1,4 +1,4 @@
-"""Opens a policy as a worker: an encoder's `Predictor` or a generator's `Writer`."""
+"""Opens a policy as a pipeline, which takes inputs to results: an encoder's or a decoder's."""
 
 from numbers import Integral
 from typing import Any
@@ -6,31 +6,31 @@ from typing import Any
 from offramp.runtime import canaries
 from offramp.runtime.backends import BACKENDS, CPU, Backend, require_generation
 from offramp.runtime.bundle import AnyBundle, Bundle
+from offramp.runtime.encoder_pipeline import EncoderPipeline
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.generation.writer import Writer
+from offramp.runtime.generation.pipeline import DecoderPipeline
 from offramp.runtime.hardware import usable_cpus
-from offramp.runtime.predictor import Predictor
 
 MOST_THREADS = 1024
 
-Worker = Predictor | Writer
+Pipeline = EncoderPipeline | DecoderPipeline
 
 
-def open_worker(bundle: AnyBundle, policy: Any, backend: Backend, threads: int) -> Worker:
+def open_pipeline(bundle: AnyBundle, policy: Any, backend: Backend, threads: int) -> Pipeline:
     if isinstance(bundle, Bundle):
-        return Predictor(bundle, policy, backend, threads)
-    return Writer.open(bundle, policy, backend, threads)
+        return EncoderPipeline(bundle, policy, backend, threads)
+    return DecoderPipeline.open(bundle, policy, backend, threads)
 
 
-def full_model(bundle: AnyBundle, name: str, threads: int) -> Worker:
+def full_model(bundle: AnyBundle, name: str, threads: int) -> Pipeline:
     if not isinstance(bundle, Bundle):
         require_generation(name)
     backend = BACKENDS[name]
-    worker = open_worker(bundle, bundle.reference_for(name, backend.lowering), backend, threads)
+    pipeline = open_pipeline(bundle, bundle.reference_for(name, backend.lowering), backend, threads)
     if not backend.checked_at_export:
-        on_cpu = open_worker(bundle, bundle.reference, CPU, threads)
-        canaries.check_reference(worker, on_cpu, bundle.info.pairs, name)
-    return worker
+        on_cpu = open_pipeline(bundle, bundle.reference, CPU, threads)
+        canaries.check_reference(pipeline, on_cpu, bundle.info.pairs, name)
+    return pipeline
 
 
 def thread_count(threads: int | None) -> int:

@@ -15,14 +15,14 @@ from offramp.runtime.bundle import AnyBundle, Bundle, GeneratorBundle
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.inputs import Text
 from offramp.runtime.loop import NEVER
-from offramp.runtime.workers import open_worker
+from offramp.runtime.pipelines import open_pipeline
 
 
 def unsplit(precision: str) -> str:
     return f"{precision}, unsplit"
 
 
-class Subject(ABC):
+class Systems(ABC):
     """It writes trial graphs into the bundle, so give it a copy."""
 
     bench: Any
@@ -32,7 +32,7 @@ class Subject(ABC):
         target: tuple[Any, Certificate] = bundle.target(settings.backend)
         self.served, self.certificate = target
 
-    def systems(self) -> dict[str, Any]:
+    def policies(self) -> dict[str, Any]:
         """Policies by name."""
         found = {SERVED: self.served}
         for precision in self.backend.precisions:
@@ -45,17 +45,17 @@ class Subject(ABC):
         return found
 
     def open(self, policy: Any, threads: int) -> Any:
-        return open_worker(self.bundle, policy, self.backend, threads)
+        return open_pipeline(self.bundle, policy, self.backend, threads)
 
     @abstractmethod
     def rival(self, precision: str, exits: tuple[int, ...], layered: bool = False) -> Any:
         """The heads of `exits` run, and nothing leaves by them."""
 
     @abstractmethod
-    def answer(self, worker: Any, texts: Sequence[Text], batch_size: int) -> list[Any]: ...
+    def answer(self, pipeline: Any, texts: Sequence[Text], batch_size: int) -> list[Any]: ...
 
 
-class Encoder(Subject):
+class Encoder(Systems):
     bench: workbench.Workbench
 
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
@@ -68,11 +68,11 @@ class Encoder(Subject):
         base = Plan(precision, options=tuple(options.items()))
         return self.bench.policy(base.with_exits(dict.fromkeys(exits, NEVER)), layered)
 
-    def answer(self, worker: Any, texts: Sequence[Text], batch_size: int) -> list[Any]:
-        return list(worker.predict(texts, batch_size))
+    def answer(self, pipeline: Any, texts: Sequence[Text], batch_size: int) -> list[Any]:
+        return list(pipeline.predict(texts, batch_size))
 
 
-class Generator(Subject):
+class Generator(Systems):
     bench: decoding.Workbench
 
     def __init__(self, bundle: GeneratorBundle, settings: Settings) -> None:
@@ -89,5 +89,5 @@ class Generator(Subject):
             base = base.with_exits(dict.fromkeys(exits, NEVER), self.served.measure)
         return self.bench.policy(base, layered=layered)
 
-    def answer(self, worker: Any, texts: Sequence[Text], batch_size: int) -> list[Any]:
-        return list(worker.generate(texts, batch_size, self.bench.info.max_new_tokens))
+    def answer(self, pipeline: Any, texts: Sequence[Text], batch_size: int) -> list[Any]:
+        return list(pipeline.generate(texts, batch_size, self.bench.info.max_new_tokens))
