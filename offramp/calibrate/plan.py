@@ -9,7 +9,7 @@ Exits = Mapping[int, float]  # threshold by depth, shallowest first
 
 @dataclass(frozen=True)
 class Plan:
-    """It is stored as a policy, which names the graphs that carry it out."""
+    """One choice for every lever. It is stored as a policy, which names its graphs."""
 
     precision: str = "fp32"  # for a generator, its decoder's
     exits: tuple[tuple[int, float], ...] = ()  # depths and thresholds, shallowest first

@@ -32,7 +32,7 @@ class Served(NamedTuple):
 
 
 class Trials(ABC):
-    """Losses are always against the bundle's reference, whatever the plan and the backend."""
+    """Runs and times plans on some rows. Losses are always against the bundle's reference."""
 
     # A step on a path risks a chance failure, so it must be this many times faster than the last.
     least_gain: ClassVar[float]

@@ -23,7 +23,7 @@ class Percentiles(Document):
 
 
 class Timing(Document):
-    """Of one system, for calls of one batch each, from text to answer."""
+    """One system's latency from text to answer, for calls of one batch each."""
 
     calls: int
     latency_ms: Percentiles
@@ -41,7 +41,7 @@ class Run(Document):
 
 
 class Footprint(Document):
-    """In a new process, over what its imports take. Memory is measured only on Linux."""
+    """Load time and memory in a new process, less its imports. Memory is read only on Linux."""
 
     load_ms: float
     loaded_mb: float | None

@@ -23,7 +23,7 @@ def unsplit(precision: str) -> str:
 
 
 class Systems(ABC):
-    """It writes trial graphs into the bundle, so give it a copy."""
+    """The policies that a profile compares. It writes their graphs, so give it a bundle's copy."""
 
     bench: Any
 

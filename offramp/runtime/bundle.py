@@ -162,7 +162,7 @@ class Files(Generic[M, P, C]):
 
 
 class Bundle(Files[ModelInfo, Policy, Certificate]):
-    """Of an encoder."""
+    """An encoder's bundle."""
 
     def __init__(self, root: Path, manifest: Manifest) -> None:
         super().__init__(root, manifest, ModelInfo, Policy, Certificate)

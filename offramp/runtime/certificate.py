@@ -51,7 +51,7 @@ class Canary(Document):
 
 
 class ClassLoss(Document):
-    """Among the rows to which the original gives this label."""
+    """The mean loss among the rows to which the original gives this label."""
 
     label: str
     rows: int

@@ -1,4 +1,4 @@
-"""An encoder at work: from checked inputs to results."""
+"""An encoder's pipeline: tokenizes checked inputs, runs the exit loop, and makes the results."""
 
 import math
 from collections.abc import Sequence

@@ -29,7 +29,7 @@ class Engine(Protocol):
 
 
 class BindableEngine(Engine, Protocol):
-    """As a decoder needs it, for a cache that is written in place."""
+    """An engine that can keep inputs between runs, as a decoder's cache needs."""
 
     def bind(self, fixed: Mapping[str, Array]) -> Binding:
         """Keep the entries of `fixed` that the graph declares, without copying them."""

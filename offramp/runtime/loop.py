@@ -39,7 +39,7 @@ def ragged(parts: Sequence[Array]) -> Array:
 
 
 class Chain:
-    """A policy, loaded."""
+    """An encoder's policy with its engines loaded."""
 
     def __init__(self, policy: Policy, runner: Runner) -> None:
         self.stages, self.runner = policy.stages, runner

@@ -14,7 +14,7 @@ def always(*_: object) -> bool:
 
 
 class Abandoned(Exception):
-    """Nobody waits for a batch's rows any more."""
+    """Raised when all requests of a batch have been cancelled or have timed out."""
 
 
 class Batch(Protocol):

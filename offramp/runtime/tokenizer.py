@@ -98,7 +98,7 @@ class _Lazy:
 
 
 class Tokenizer:
-    """Configured once, so that threads can share it."""
+    """The checkpoint's tokenizer, with the bundle's truncation. Threads can share it."""
 
     def __init__(self, path: Path, settings: Tokenization) -> None:
         self._settings = settings

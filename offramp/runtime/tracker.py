@@ -1,4 +1,4 @@
-"""Whole inputs on their way through the exit loop, which knows only rows."""
+"""Tracks whole inputs through the exit loop, which knows only their rows of tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ K = TypeVar("K")
 
 
 class Outcome(NamedTuple):
-    """Of each of an input's rows."""
+    """The logits and the exit depth of each of an input's rows."""
 
     logits: list[Any]
     depths: list[int]
@@ -42,7 +42,7 @@ class _Slot(NamedTuple):
 
 
 class InputTracker(Generic[K]):
-    """`answer` gets an input's ticket, item and outcome when its last row leaves."""
+    """Sends inputs' rows through the exit loop, and calls `answer` when an input's last leaves."""
 
     def __init__(
         self,

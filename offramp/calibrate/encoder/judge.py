@@ -1,4 +1,4 @@
-"""Sets what a chain made of some inputs against the original's results."""
+"""Computes each input's loss, from a chain's outputs and the original's results."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""From one pass with every head to what any set of exits would have done, and would have cost.
+"""A recorded pass with every head, which gives the loss and the time of any set of exits.
 
 An exit changes nothing that was computed before it, and no head reads another.
 """

@@ -23,7 +23,7 @@ LEAST_CHECK = 0.1  # of a layer: noise must not make a head look free
 
 @dataclass(frozen=True)
 class Costs:
-    """For one token."""
+    """Measured milliseconds for one token."""
 
     whole: float  # with no exits
     layer: float

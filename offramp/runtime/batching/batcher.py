@@ -25,7 +25,7 @@ WATCH_SECONDS = 0.05  # between two looks at all requests, for late and cancelle
 
 
 class Allowance(NamedTuple):
-    """The most work of one call."""
+    """The limits on the work that one call may ask for."""
 
     tokens: float = math.inf
     pixels: float = math.inf

@@ -10,7 +10,7 @@ from offramp.runtime.threads import Pool
 
 
 class Scheduler(Protocol):
-    """The requests that one loaded policy is at work on."""
+    """Holds one pipeline's running requests, and decides which batch runs next."""
 
     def room(self, queued: int) -> int:
         """The most that the next step takes, when so many are queued."""
@@ -23,7 +23,7 @@ class Scheduler(Protocol):
 
 
 class Work(Protocol):
-    """What one loaded policy does with requests."""
+    """Prepares requests for one pipeline, and makes the scheduler that runs them."""
 
     def pixels(self, request: Request) -> int:
         """Of its image, without decoding it."""

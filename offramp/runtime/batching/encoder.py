@@ -1,4 +1,4 @@
-"""An encoder's requests in flight. Enough newcomers go first, and so catch up with survivors."""
+"""Schedules an encoder's requests. New ones may run first, to join rows that wait at an exit."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""A generator's requests in flight. Its batches take turns, a token at a time."""
+"""Schedules a generator's requests. Its batches take turns, a token at a time."""
 
 from collections import deque
 from collections.abc import Iterator

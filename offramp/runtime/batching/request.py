@@ -12,7 +12,7 @@ from offramp.runtime.errors import DeadlineError
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """Several threads may try to settle it, and the first one does."""
+    """An input and its future. Several threads may try to settle it, and the first one does."""
 
     text: Any  # a checked input
     where: str  # for messages

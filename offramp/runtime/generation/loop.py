@@ -83,7 +83,7 @@ class Runner(Protocol):
 
 
 class Decoder:
-    """A policy, loaded. Threads can share it."""
+    """A generator's policy with its engines loaded. Threads can share it."""
 
     def __init__(self, info: GeneratorInfo, policy: DecodingPolicy, runner: Runner) -> None:
         self.info, self.policy, self.runner = info, policy, runner

@@ -1,4 +1,4 @@
-"""A generator at work: from checked inputs to texts."""
+"""A generator's pipeline: tokenizes checked inputs, decodes, and makes the texts."""
 
 import math
 from collections.abc import Iterator, Sequence

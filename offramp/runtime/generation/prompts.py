@@ -1,4 +1,4 @@
-"""Between callers' text and a generator's tokens."""
+"""Turns a caller's text into a generator's prompt, and its tokens back into text."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,7 +27,7 @@ def message(prompt: Prompt, row: Text) -> str:
 
 
 class Prompter:
-    """Configured once, so that threads can share it.
+    """The tokenizer with the prefix and the chat template. Threads can share it.
 
     A `decoder_only` model with no chat template continues its input, so its text keeps the space
     that joins the two.

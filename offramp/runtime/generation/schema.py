@@ -128,7 +128,7 @@ class Gains(Document):
 
 
 class GenerationCertificate(Certificate):
-    """Its `speed` is in milliseconds a generated token, and its `mean_depth` a token's."""
+    """A generator's certificate. Its `speed` and `mean_depth` are for a generated token."""
 
     consistency: Literal["textual", "risk"]
     gains: Gains

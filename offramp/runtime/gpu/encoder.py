@@ -41,7 +41,7 @@ class PaddedRunner:
 
 
 class PaddedBatch:
-    """When rows leave, nothing is copied: the next graph starts by gathering those in `keep`."""
+    """A batch on the device. When rows leave, the next graph gathers the rest, with no copy."""
 
     def __init__(
         self,

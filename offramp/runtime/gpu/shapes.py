@@ -64,7 +64,7 @@ def length_bucket(length: int) -> int:
 
 @dataclass(frozen=True)
 class Profile:
-    """A box of sizes, and the point in it that kernels are chosen for."""
+    """A TensorRT optimization profile: a range of sizes, and those that kernels are chosen for."""
 
     least: Sizes
     tuned: Sizes
@@ -76,7 +76,7 @@ class Profile:
 
 @dataclass(frozen=True)
 class Shapes:
-    """Those of one model."""
+    """The shape buckets and profiles of one model."""
 
     longest: int  # a length bucket
     new_tokens: int = 0  # as certified; 0 for an encoder

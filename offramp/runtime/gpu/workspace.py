@@ -67,7 +67,7 @@ class _Run:
 
 
 class Workspace:
-    """For the device's thread."""
+    """The device buffers that a chain's programs share. Use it only on the device's thread."""
 
     def __init__(
         self, device: Device, programs: Mapping[str, Program], needs: Mapping[str, int]

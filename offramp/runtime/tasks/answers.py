@@ -42,7 +42,7 @@ def overlap(max_length: int) -> int:
 
 
 class Extract(Task):
-    """A context's windows leave together, once any of them is sure of its answer."""
+    """Question answering. A context's windows leave together, once one is sure of its answer."""
 
     objective = "span"
     architecture = "ForQuestionAnswering"

@@ -45,7 +45,7 @@ class Result:
 
 
 class Task(ABC):
-    """Configured once, so that threads can share it.
+    """Turns an input into rows of tokens, and their logits into a result. Threads can share it.
 
     Its class variables are the facts that export, calibration and the server go by.
     """

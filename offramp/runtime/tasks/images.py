@@ -30,7 +30,7 @@ Edges = tuple[Small, Small]
 
 
 class Preprocessing(Document):
-    """Scaling and normalization are part of the first layer's weights."""
+    """How a picture is resized and cut. Its normalization is part of the first layer's weights."""
 
     resized: Edges | Small | None  # a number is the shorter edge
     resample: int = Field(ge=0, le=5)  # as Pillow numbers its filters

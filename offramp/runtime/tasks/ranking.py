@@ -31,7 +31,7 @@ class Ranking(Result):
 
 
 class Rank(Task):
-    """A head's `confidence` is its logit, in units of its usual error."""
+    """Reranking. A head's `confidence` is its logit, in units of its usual error."""
 
     objective = "ranking"
     kind = "queries"
