@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import click
+import figures
 import numpy as np
 import torch
 import transformers
@@ -55,8 +56,7 @@ def main(
 ) -> None:
     settings, rng = Settings(backend=backend, precision=precision), np.random.default_rng(0)
     print(", ".join(f"{name} {x}" for name, x in BACKENDS[backend].environment().items()))
-    print(f"\n| {precision}, ms | batch | unsplit | no exit taken | | leaving at half depth | |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    lines = []
     for shape in shapes:
         layers, width = SHAPES[shape]
         never = dict.fromkeys(range(layers // 4, layers, layers // 4), NEVER)
@@ -74,11 +74,12 @@ def main(
                 runs = dict(enumerate(partial(chain.run, batch_size=size) for chain in chains))
                 ms = interleaved(runs, rows, size, f"{shape} at batch {size}", turn=10 * size)
                 whole, chained, half = (each * size for each in ms.values())
-                print(
-                    f"| {shape} | {size} | {whole:.2f} | {chained:.2f} "
-                    f"| {chained / whole - 1:+.0%} | {half:.2f} | {whole / half:.2f}x |",
-                    flush=True,
-                )
+                slower, gain = chained / whole - 1, whole / half
+                lines.append([shape, size, whole, (chained, slower), (half, gain)])
+    columns = {"batch": "{}", "unsplit": "{:.2f}", "no exit taken": "{:.2f} ({:+.0%})"}
+    figures.table(
+        f"{precision}, ms", columns | {"leaving at half depth": "{:.2f} ({:.2f}x)"}, lines
+    )
 
 
 def random_bundle(root: Path, layers: int, width: int, length: int) -> Bundle:

@@ -40,7 +40,7 @@ def race(
 
 
 def start(threads: int, python: Any, kind: str, *arguments: Any) -> Worker:
-    command = map(str, [python, HERE / "worker.py", kind, threads, *arguments])
+    command = map(str, [python, HERE / "peers" / "worker.py", kind, threads, *arguments])
     # NumPy's own threads would spin beside a system's.
     environment, pipe = os.environ | {"OPENBLAS_NUM_THREADS": "1"}, subprocess.PIPE
     return subprocess.Popen(list(command), stdin=pipe, stdout=pipe, text=True, env=environment)
@@ -57,6 +57,14 @@ def run(*command: Any, figures: bool = False) -> None:
     """Only `figures` go to stdout."""
     sys.stdout.flush()
     subprocess.run(list(map(str, command)), check=True, stdout=None if figures else sys.stderr)
+
+
+def script(module: str, *arguments: Any) -> None:
+    """Runs another benchmark in a process of its own."""
+    sys.stdout.flush()
+    path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": path})
 
 
 def offramp(*arguments: Any) -> None:

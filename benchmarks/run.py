@@ -1,18 +1,17 @@
 """Measures the figures of docs/benchmarks.md: all of them, or the SECTIONS that are named."""
 
+import os
 from importlib.metadata import version
 from pathlib import Path
 
-import cats
-import classify
 import click
-import costs
-import generators
-import more_tasks
-import production
-import resampling
+import figures
+from encoders import cats, costs, more_tasks, race
+from encoders.works import Work
+from generators import tasks as generators
 from harness import HERE
-from works import Work
+from service import production
+from validity import promises, resampling
 
 from offramp.runtime.hardware import cpu_name
 
@@ -25,6 +24,7 @@ SECTIONS = (
     "scale",
     "cats",
     "paths",
+    "promises",
     *production.SECTIONS,
     "generation",
 )
@@ -42,10 +42,11 @@ def main(
     def works(*names: str) -> list[Work]:
         return [Work(name, data, work.resolve(), threads) for name in names]
 
+    os.environ[figures.FOLDER_VARIABLE] = str(work.resolve() / "figures")
     print(f"{cpu_name()}, {threads} threads, onnxruntime {version('onnxruntime')}")
     for section in sections or SECTIONS:
         if section in RACED:
-            classify.compare(*works(section), rounds)
+            race.compare(*works(section), rounds)
         elif section in more_tasks.NAMES:
             more_tasks.compare(*works(section), rounds)
         elif section == "images":
@@ -58,6 +59,8 @@ def main(
             cats.compare(works(*RACED, "imdb", "mnli"))
         elif section == "paths":
             resampling.compare(*works("sst2"))
+        elif section == "promises":
+            promises.main()
         elif section in production.SECTIONS:
             production.SECTIONS[section](*works("sst2"), data)
         else:

@@ -7,8 +7,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
-import crashes
 import pytest
+from service import crashes
 
 import offramp
 from offramp import OfframpError, store

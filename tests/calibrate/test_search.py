@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from resampling import Recorded, one_path, served
+from validity.resampling import Recorded, one_path, served
 
 from offramp.calibrate import search
 from offramp.calibrate.encoder.cats import conformal_plans

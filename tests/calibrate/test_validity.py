@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from resampling import Recorded, served
+from validity.resampling import Recorded, served
 
 from offramp.calibrate import conformal, search
 from offramp.calibrate.certify import certify, passed_plans

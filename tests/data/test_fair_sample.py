@@ -5,8 +5,8 @@ import shutil
 import warnings
 from dataclasses import replace
 
-import promises
 import pytest
+from validity import promises
 
 import offramp
 from offramp import OfframpError, OfframpWarning, api

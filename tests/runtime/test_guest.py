@@ -12,7 +12,7 @@ import httpx
 import numpy as np
 import onnxruntime
 import pytest
-import soak
+from service import soak
 
 import offramp
 from offramp import OfframpError

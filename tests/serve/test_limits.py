@@ -4,8 +4,8 @@ import json
 import socket
 
 import pytest
-import stalls
-from traffic import HOST, server
+from service import stalls
+from service.traffic import HOST, server
 
 import offramp
 from offramp.runtime.batching.batcher import QUICK_CHARACTERS, Allowance

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from serving import metric
+from service.serving import metric
 
 import offramp
 from tests import tiny

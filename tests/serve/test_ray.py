@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-import serving
-from traffic import Server
+from service import serving
+from service.traffic import Server
 
 import offramp
 from tests import tiny

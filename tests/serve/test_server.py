@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-import serving
-from traffic import drive, request, server
+from service import serving
+from service.traffic import drive, request, server
 
 import offramp
 from offramp.calibrate.job import calibrate

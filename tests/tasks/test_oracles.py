@@ -45,7 +45,7 @@ def test_entities_of_a_real_checkpoint(full):
 
 
 def slow_answer(tokenizer, model, question, context):
-    """transformers 5 has no such pipeline. benchmarks/same_answers.py runs that of version 4."""
+    """transformers 5 has no such pipeline. A benchmark runs that of version 4."""
     limit, totals, places = min(tokenizer.model_max_length, 384), defaultdict(float), {}
     windows = tokenizer(
         question,

@@ -1,4 +1,4 @@
-"""Many threads on one model, in a process of its own: soak.py BUNDLE ROWS.jsonl REQUESTS THREADS"""
+"""Many threads on one model: python -m service.soak BUNDLE ROWS.jsonl REQUESTS THREADS"""
 
 import json
 import mmap

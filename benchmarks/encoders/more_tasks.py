@@ -5,9 +5,9 @@ import sys
 import tarfile
 from pathlib import Path
 
-import classify
+from encoders import race
+from encoders.works import Work
 from harness import HERE, offramp, run
-from works import Work
 
 from offramp.data.rows import Row
 from offramp.runtime.inputs import Text
@@ -19,7 +19,7 @@ ODD = "🙂 In 東京, Zoë Müller ran a café. "
 
 def compare(work: Work, rounds: int | None) -> None:
     offramp("evaluate", work.bundle(), "--data", work.test_file, "--threads", work.threads)
-    classify.compare(work, rounds)
+    race.compare(work, rounds)
     if work.name == "squad":  # every other context gets odd characters and further windows
         texts = [row.input for row in work.test[:40]]
         longer = (Text(x.text, ODD * 25 * (n % 2) + x.text_pair) for n, x in enumerate(texts))
@@ -27,7 +27,14 @@ def compare(work: Work, rounds: int | None) -> None:
         answers = work.folder / "full.jsonl"
         line = [sys.executable, "-m", "offramp", "run", work.bundle(), "--full", "--data", rows]
         answers.write_bytes(subprocess.check_output(line))
-        run(work.peers()[0], HERE / "same_answers.py", work.model(), rows, answers, figures=True)
+        run(
+            work.peers()[0],
+            HERE / "peers/same_answers.py",
+            work.model(),
+            rows,
+            answers,
+            figures=True,
+        )
 
 
 def images(data: Path, work: Path, threads: int) -> None:

@@ -10,8 +10,9 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+import figures
 import numpy as np
-from works import Work
+from encoders.works import Work
 
 from offramp.profile.job import profile
 from offramp.profile.schema import SERVED
@@ -25,8 +26,7 @@ RUN_ROWS, EXPORT_ROWS = 600, 90
 
 def overheads(works: Sequence[Work]) -> None:
     """From `offramp profile`, whose JSON stays in each task's folder."""
-    print("\n| | Live exits | No exit taken, batch 1 | its p99 | batch 32 | Memory | Load |")
-    print(f"|---|{'--:|' * 6}")
+    rows = []
     for work in works:
         bundle, options = work.bundle(), {"threads": [work.threads], "batch_sizes": [1, 32]}
         if work is works[0]:  # the README's picture
@@ -34,17 +34,20 @@ def overheads(works: Sequence[Work]) -> None:
         found = profile(bundle, work.test_file, {}, rows=PROFILED_ROWS, **options)
         (work.folder / "profile.json").write_text(found.model_dump_json(indent=1))
         _, certificate = open_bundle(bundle).target("cpu")
-        cells = [work.task.title, str(len(certificate.exits))]
+        cells = [work.task.title, len(certificate.exits)]
         for run in found.runs:
             whole = run.systems[unsplit(certificate.precision)]
             chain = run.systems.get(f"{certificate.precision}, no exit taken", whole)
             slower = whole.rows_per_second / chain.rows_per_second - 1
-            cells.append(f"{slower:+.0%}")
+            cells.append(slower)
             if run.batch_size == 1:  # the other has too few calls
-                cells.append(f"{chain.latency_ms.p99 / whole.latency_ms.p99 - 1:+.0%}")
+                cells.append(chain.latency_ms.p99 / whole.latency_ms.p99 - 1)
         ours, theirs = (found.footprints[n] for n in (SERVED, unsplit(certificate.precision)))
-        cells.append(f"{ours.loaded_mb:.0f} MB, {ours.loaded_mb / theirs.loaded_mb:.2f}x")
-        print(f"| {' | '.join(cells)} | {ours.load_ms / 1000:.1f} s |", flush=True)
+        memory = ours.loaded_mb, ours.loaded_mb / theirs.loaded_mb
+        rows.append([*cells, memory, ours.load_ms / 1000])
+    slower = dict.fromkeys(["No exit taken, batch 1", "its p99", "batch 32"], "{:+.0%}")
+    columns = {"Live exits": "{}", **slower, "Memory": "{:.0f} MB, {:.2f}x", "Load": "{:.1f} s"}
+    figures.table("Overheads", columns, rows)
     seconds = np.median([measured("--help")[0] for _ in range(9)])
     print(f"\n`offramp --help` takes {seconds:.2f} s.")
 
@@ -62,10 +65,9 @@ def scale(work: Work) -> None:
             for command in (["export", work.model()], ["calibrate"]):
                 cost = measured(*command, bundle, *common, "--tolerance", 0.1)
                 found.setdefault(command[0], []).append((count, *cost))
-    print(f"\n| {work.task.title} | Rows | Seconds | Peak MB |\n|---|--:|--:|--:|")
-    for name, costs in found.items():
-        cells = (", ".join(f"{x:,.0f}" for x in column) for column in zip(*costs, strict=True))
-        print(f"| `{name}` | {' | '.join(cells)} |")
+    columns = dict.fromkeys(["Rows", "Seconds", "Peak MB"], "{:,.0f}, {:,.0f}")
+    rows = ([f"`{name}`", *zip(*costs, strict=True)] for name, costs in found.items())
+    figures.table(f"Scale, on {work.task.title}", columns, rows)
 
 
 def measured(*arguments: Any) -> tuple[float, float]:

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import figures
 import numpy as np
-from recorded import inconsistent, recorded
-from works import Work
+from encoders.recorded import inconsistent, recorded
+from encoders.works import Work
 
 from offramp.calibrate import conformal
 from offramp.calibrate.encoder.recording import Recording
@@ -26,11 +27,12 @@ Table = dict[tuple[float, str, str], np.ndarray]
 def compare(works: Sequence[Work]) -> None:
     tables = [_table(work) for work in works]
     for tolerance in TOLERANCES:
-        titles = " | ".join(work.task.title for work in works)
-        print(f"\n| At {tolerance:.0%} | Rule | {titles} |\n|---|---|{'--:|' * len(works)}")
-        for key in (key for key in tables[0] if key[0] == tolerance):
-            cells = ["{:.1f} / {:.1f} / {:.1f}".format(*t[key]) if key in t else "" for t in tables]
-            print(f"| {key[1]} | {key[2]} | {' | '.join(cells)} |")
+        columns = {"Rule": "{}"} | {work.task.title: "{:.1f} / {:.1f} / {:.1f}" for work in works}
+        keys = (key for key in tables[0] if key[0] == tolerance)
+        rows = (
+            [*key[1:], *(t[key].tolist() if key in t else None for t in tables)] for key in keys
+        )
+        figures.table(f"At {tolerance:.0%}", columns, rows)
 
 
 def _table(work: Work) -> Table:

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import crashes
+import figures
 import numpy as np
-import serving
-from harness import HERE, run
-from works import Work
+from encoders.works import Work
+from harness import run, script
+from service import crashes, serving
 
 import offramp
 from offramp.data.rows import read_rows
@@ -22,8 +22,7 @@ SIMULATED_RUNS, SIMULATED_AUDITS = 1000, 20_000
 
 
 def soak(work: Work, _: Path) -> None:
-    line = [HERE / "soak.py", work.bundle(LOOSE), work.test_file, REQUESTS, work.threads]
-    run(sys.executable, *line, figures=True)
+    script("service.soak", work.bundle(LOOSE), work.test_file, REQUESTS, work.threads)
 
 
 def serve(work: Work, _: Path) -> None:
@@ -35,7 +34,7 @@ def drift(work: Work, data: Path) -> None:
     questions = dict.fromkeys(row.input.text for row in read_rows(data / "wikiqa.jsonl.gz", {}))
     streams = {"SST-2": [row.input.text for row in work.test], "WikiQA's questions": [*questions]}
     bundle, tolerance = work.bundle(LOOSE), work.task.tolerances[0]
-    print("\n| Stream | Audits | Disagreement | Alarm at audit |\n|---|--:|--:|--:|")
+    rows = []
     for title, texts in streams.items():
         with offramp.load(bundle, threads=work.threads, audit=offramp.Audit(1)) as model:
             alarm = "none"
@@ -44,9 +43,10 @@ def drift(work: Work, data: Path) -> None:
                 while model.audit.pending:
                     time.sleep(0.001)
                 if model.audit.alarmed and alarm == "none":
-                    alarm = str(model.audit.audits)
-            print(f"| {title} | {model.audit.audits} | {model.audit.mean_loss:.1%} | {alarm} |")
-    sys.stdout.flush()
+                    alarm = model.audit.audits
+            rows.append([title, model.audit.audits, model.audit.mean_loss, alarm])
+    columns = {"Audits": "{}", "Disagreement": "{:.1%}", "Alarm at audit": "{}"}
+    figures.table("Audited stream", columns, rows)
     rng, alarms = np.random.default_rng(0), 0
     for _ in range(SIMULATED_RUNS):
         monitor, losses = Monitor(tolerance), (rng.random(SIMULATED_AUDITS) < tolerance).tolist()

@@ -3,8 +3,8 @@
 import shutil
 
 import numpy as np
-from recorded import inconsistent, recorded
-from works import Work
+from encoders.recorded import inconsistent, recorded
+from encoders.works import Work
 
 from offramp.calibrate.pvalues import exact, fixed_sequence, p_value
 from offramp.graphs.encoder import embed, layer

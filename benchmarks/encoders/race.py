@@ -6,10 +6,11 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
+import figures
 import numpy as np
+from encoders.static_cut import static_cut
+from encoders.works import Work
 from harness import Results, Worker, ask, race, start
-from static_cut import static_cut
-from works import Work
 
 import offramp
 from offramp.calibrate.pvalues import binomial_interval
@@ -18,6 +19,7 @@ from offramp.graphs.weights import read_weight
 from offramp.runtime.bundle import Bundle, open_bundle
 from offramp.runtime.tasks import TASKS
 
+BACKENDS = ("cpu", "openvino")
 BATCH_SIZES = (1, 8, 32)
 HEAT_SHARE = 6  # every peer runs a sixth of the rows
 DRIFT = 4 / 3  # a peer this near to the heat's fastest may be the faster, so it goes on too
@@ -42,7 +44,9 @@ def compare(work: Work, rounds: int | None) -> None:
         level = f"at {tolerance * 100:g}%"
         if plain:
             ours[f"static cut {level}"] = [sys.executable, "static", *static_cut(work, tolerance)]
-        ours[f"offramp {level}"] = [sys.executable, "offramp", work.bundle(tolerance)]
+        for backend in BACKENDS:
+            how = [sys.executable, "offramp", work.calibrated(tolerance, backend), backend]
+            ours[f"offramp {level}, {backend}"] = how
     with offramp.load(bundle.root, full=True, threads=work.threads) as model:
         original = [
             result.to_dict() for result in model.predict(rows[: len(rows) if plain else raced])
@@ -59,11 +63,16 @@ def compare(work: Work, rounds: int | None) -> None:
                 ask(worker, rows[: max(heat // 2, size)], size)
             entrants = {name: (workers[name], size) for name in peers}
             heats[size] = race(entrants, rows[:heat], max(rounds // 2, 1), TURNS[size])
-        _header(f"{work.task.title}, heat", "differs")
-        for name in peers:
-            times = " | ".join(f"{ms[name]:.1f}" for ms, _ in heats.values())
-            changed = _changed(bundle, heats[1][1][name], original)
-            print(f"| {name} | {times} | {changed} of {heat} |", flush=True)
+        lines = (
+            [
+                name,
+                *(ms[name] for ms, _ in heats.values()),
+                (_changed(bundle, found, original), heat),
+            ]
+            for name, found in heats[1][1].items()
+        )
+        columns = _by_size("{:.1f}") | {"differs": "{} of {}"}
+        figures.table(f"{work.task.title}, heat", columns, lines)
 
         races = {}
         for size in BATCH_SIZES:
@@ -109,9 +118,8 @@ def _peers(work: Work) -> dict[str, list[Any]]:
     return peers
 
 
-def _header(title: str, *more: str) -> None:
-    columns = [*(f"batch {size}" for size in BATCH_SIZES), *more]
-    print(f"\n| {title} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+def _by_size(form: str, name: str = "batch {}") -> dict[str, str]:
+    return {name.format(size): form for size in BATCH_SIZES}
 
 
 def _print_races(
@@ -121,16 +129,14 @@ def _print_races(
     peers: list[str],
     original: Results,
 ) -> None:
-    _header(f"{work.task.title}, {work.task.raced} rows", "differs (95% interval)", "layers")
+    lines = []
     results = {n: found for _, each in reversed(races.values()) for n, found in each.items()}
     for name in sorted(results, key=lambda name: name not in peers):
-        cells = []
+        times, gains = [], []
         for ms, _ in races.values():
             fastest = min(time for peer, time in ms.items() if peer in peers)
-            if name in peers:
-                cells.append(f"{ms[name]:.2f}" if name in ms else "")
-            else:
-                cells.append(f"{ms[name]:.2f} ({fastest / ms[name]:.2f}x)")
+            times.append(ms.get(name))
+            gains.append(None if name in peers else fastest / ms[name])
         found = results[name]
         changed = _changed(bundle, found, original)
         low, high = binomial_interval(changed, len(found), 0.95)
@@ -141,8 +147,10 @@ def _print_races(
                 for x in r.get("exit_layers", [r.get("exit_layer", bundle.info.num_layers)])
             ]
         )
-        cells += [f"{changed / len(found):.1%} ({low:.1%} to {high:.1%})", f"{layers:.2f}"]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        lines.append([name, *times, *gains, (changed / len(found), low, high), layers])
+    columns = _by_size("{:.2f}", "ms at {}") | _by_size("{:.2f}x", "gain at {}")
+    columns |= {"differs (95% interval)": "{:.1%} ({:.1%} to {:.1%})", "layers": "{:.2f}"}
+    figures.table(f"{work.task.title}, {work.task.raced} rows", columns, lines)
 
 
 def _changed(bundle: Bundle, found: Results, original: Results) -> int:

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 import click
+import figures
 import numpy as np
 
 from offramp.calibrate.generation import replay
@@ -77,21 +78,21 @@ def compare(bench: Workbench, heldout: Path, count: int) -> None:
     )
     references = [references_of(row) for row in rows[count:]]
     print(f"The original's BLEU: {quality(bench.texts(originals[1]), references)['bleu']:.1f}\n")
-    print("| | threshold | layers | ms a token | distance | BLEU |\n|---|--:|--:|--:|--:|--:|")
+    lines = []
     for name, plan in chosen.items():
         if plan is None:
-            print(f"| {name} | none passes | | | | |")
+            lines.append([name, "none passes", *[None] * 4])
             continue
         decoded = bench.decode(plan, test, "Judging")
         texts, layers = bench.texts(decoded), np.concatenate([d.depths for d in decoded]).mean()
-        print(
-            f"| {name} | {plan.exits[0][1] if name in MEASURES else ''} | {layers:.2f} "
-            f"| {ms[plan]:.2f} | {judges[1].losses(texts).mean():.3f} "
-            f"| {quality(texts, references)['bleu']:.1f} |"
-        )
+        threshold = plan.exits[0][1] if name in MEASURES else None
+        scores = judges[1].losses(texts).mean(), quality(texts, references)["bleu"]
+        lines.append([name, threshold, layers, ms[plan], *scores])
     wrong = replay.record(bench, base, depths, test).wrong
     first_right = np.where(wrong, bench.info.num_layers, depths).min(1)
-    print(f"| oracle | | {first_right.mean():.2f} | | | |")
+    columns = {"threshold": "{}", "layers": "{:.2f}", "ms a token": "{:.2f}"}
+    columns |= {"distance": "{:.3f}", "BLEU": "{:.1f}"}
+    figures.table("Measure", columns, [*lines, ["oracle", None, first_right.mean(), *[None] * 3]])
 
 
 if __name__ == "__main__":

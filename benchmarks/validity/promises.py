@@ -1,6 +1,6 @@
 """Counts broken promises on simulated traffic with repeats, for every way to split a file.
 
-    python benchmarks/promises.py [TRIALS]
+    python -m validity.promises TRIALS [TRAFFIC]...
 
 The reading, the splits, the ledger and the test are offramp's own. Only the model is simulated: an
 input has a difficulty from 0 to 1, and a candidate is wrong on those below its level. So the true
@@ -12,6 +12,7 @@ from collections import Counter
 from functools import cache
 from itertools import count
 
+import figures
 import numpy as np
 
 from offramp import OfframpError
@@ -158,9 +159,14 @@ def simulate(name, trials):
     return {route: (int(counts.max()), refused[route]) for route, counts in broken.items()}
 
 
+def main(trials=1000, names=TRAFFIC):
+    rows = (
+        (f"{name}: {route}", *counts)
+        for name in names
+        for route, counts in simulate(name, trials).items()
+    )
+    figures.table("Traffic and route", {f"Broken of {trials:,}": "{}", "Refused": "{}"}, rows)
+
+
 if __name__ == "__main__":
-    trials = int(sys.argv[1]) if sys.argv[1:] else 1000
-    print(f"| Traffic | Route | Broken of {trials:,} | Refused |\n|---|---|--:|--:|")
-    for name in TRAFFIC:
-        for route, (broken, refused) in simulate(name, trials).items():
-            print(f"| {name} | {route} | {broken} | {refused} |", flush=True)
+    main(int(sys.argv[1]), sys.argv[2:] or TRAFFIC)

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 import click
+import figures
 import numpy as np
 from harness import HERE, Results, race, run, start
 
@@ -67,18 +68,16 @@ def main(
 
 def print_table(batch_size: int, ms: dict[str, float], results: dict[str, Results]) -> None:
     originals = [result["text"] for result in results["transformers"]]
-    columns = f"ms a row | ms a token | vs transformers | vs {PEER} | distance | identical"
-    print(f"\n| batch {batch_size}, {len(originals)} rows | {columns} |\n|---|{'--:|' * 6}")
+    rows = []
     for name, found in results.items():
         pairs = [(r["text"], original) for r, original in zip(found, originals, strict=True)]
         tokens = np.mean([r.get("tokens") or len(r["exit_layers"]) for r in found])
-        print(
-            f"| {name} | {ms[name]:.1f} | {ms[name] / tokens:.2f} "
-            f"| {ms['transformers'] / ms[name]:.2f}x | {ms[PEER] / ms[name]:.2f}x "
-            f"| {np.mean([DISTANCES['rouge-l'](*pair) for pair in pairs]):.3f} "
-            f"| {np.mean([a == b for a, b in pairs]):.0%} |",
-            flush=True,
-        )
+        times = ms[name], ms[name] / tokens, ms["transformers"] / ms[name], ms[PEER] / ms[name]
+        distance = np.mean([DISTANCES["rouge-l"](*pair) for pair in pairs])
+        rows.append([name, *times, distance, np.mean([a == b for a, b in pairs])])
+    columns = {"ms a row": "{:.1f}", "ms a token": "{:.2f}", "vs transformers": "{:.2f}x"}
+    columns |= {f"vs {PEER}": "{:.2f}x", "distance": "{:.3f}", "identical": "{:.0%}"}
+    figures.table(f"batch {batch_size}, {len(originals)} rows", columns, rows)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from typing import Any
 from harness import HERE, offramp, run
 
 from offramp.data.rows import Row, read_rows
+from offramp.runtime.bundle import read_manifest
 from offramp.runtime.inputs import Query
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -140,7 +141,7 @@ class Work:
         folder, (rows, rate) = self.folder / "checkpoint", self.task.finetuning
         if not (folder / "model.safetensors").exists():
             options = ["--data", self._first, "--rows", rows, "--learning-rate", rate]
-            run(sys.executable, HERE / "finetune.py", self.task.model, folder, *options)
+            run(sys.executable, HERE / "encoders/finetune.py", self.task.model, folder, *options)
         return str(folder)
 
     def bundle(self, tolerance: float | None = None) -> Path:
@@ -156,6 +157,13 @@ class Work:
             copy.rename(bundle)
         return bundle
 
+    def calibrated(self, tolerance: float, backend: str) -> Path:
+        bundle = self.bundle(tolerance)
+        if backend not in read_manifest(bundle).targets:
+            options = ["--tolerance", tolerance, "--threads", self.threads, "--backend", backend]
+            offramp("calibrate", bundle, *self._data, *options)
+        return bundle
+
     def peers(self) -> tuple[Path, Path]:
         """The Python of their environment, and the folder of their models."""
         environment, folder = self.root / "peers", self.folder / "peers"
@@ -163,12 +171,17 @@ class Work:
         if not ready.exists():
             same = [f"{name}=={version(name).split('+')[0]}" for name in ("torch", "onnxruntime")]
             run(sys.executable, "-m", "venv", environment)
-            run(python, "-m", "pip", "install", "-q", *same, "-r", HERE / "peer-requirements.txt")
+            run(python, "-m", "pip", "install", "-q", *same, "-r", HERE / "peers/requirements.txt")
             # Without it, OpenVINO and NNCF send nothing.
             run(python, "-m", "pip", "uninstall", "-qy", "openvino-telemetry")
             ready.touch()
         if not (folder / "ctranslate2" / "model.bin").exists():
             run(
-                python, HERE / "peer_export.py", self.model(), folder, self.fit_file, self.task.kind
+                python,
+                HERE / "peers/export.py",
+                self.model(),
+                folder,
+                self.fit_file,
+                self.task.kind,
             )
         return python, folder

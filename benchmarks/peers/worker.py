@@ -22,10 +22,10 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would spin beside 
 Predict = Callable[[list[Any], int], list[dict[str, Any]]]
 
 
-def offramp_system(threads: int, bundle: str) -> Predict:
+def offramp_system(threads: int, bundle: str, backend: str) -> Predict:
     import offramp
 
-    model = offramp.load(bundle, threads=threads)
+    model = offramp.load(bundle, threads=threads, backend=backend)
     return lambda rows, batch_size: [r.to_dict() for r in model.predict(rows, batch_size)]
 
 
@@ -196,7 +196,7 @@ def _sorted_batches(
 
 def _within_task(logits_of: Callable[[list[Any]], Any], bundle: str, pad_id: int | None) -> Predict:
     """A peer's model between offramp's steps, which are quicker than transformers' pipelines."""
-    sys.path.insert(0, str(Path(__file__).parents[1]))
+    sys.path.insert(0, str(Path(__file__).parents[2]))
     from offramp.runtime.bundle import open_bundle
     from offramp.runtime.encoder_pipeline import task_of
     from offramp.runtime.inputs import parse_inputs

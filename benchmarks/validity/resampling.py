@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import figures
 import numpy as np
 
 from offramp.calibrate import search
@@ -71,11 +72,11 @@ def compare(work, tolerance=0.01, tune_rows=300, draws=700, resamples=100):
         for outcomes, make in zip(found.values(), (one_path, search.paths), strict=True):
             plan = served(pool, make(*proposed), np.random.default_rng([seed, 1]), draws)
             outcomes.append(pool.estimate(plan))
-    print(f"int8 alone changes {pool.loss(Plan('int8')):.2%} of {len(pool.items):,} answers.\n")
-    print("| | End in fp32 | Of those, with no exit | Mean speed-up | Promise broken |")
-    print("|---|--:|--:|--:|--:|")
+    print(f"int8 alone changes {pool.loss(Plan('int8')):.2%} of {len(pool.items):,} answers.")
+    columns = {"End in fp32": "{}", "Of those, with no exit": "{}", "Mean speed-up": "{:.2f}"}
+    rows = []
     for name, outcomes in found.items():
         plans, losses, times = zip(*outcomes, strict=True)
         in_fp32, broken = sum(x.precision == "fp32" for x in plans), np.greater(losses, tolerance)
-        cells = in_fp32, plans.count(ORIGINAL), f"{1 / np.mean(times):.2f}", broken.sum()
-        print(f"| {name} | {' | '.join(map(str, cells))} |")
+        rows.append([name, in_fp32, plans.count(ORIGINAL), 1 / np.mean(times), broken.sum()])
+    figures.table(f"Of {resamples} calibrations", columns | {"Promise broken": "{}"}, rows)

@@ -1,6 +1,6 @@
 """How long a small request waits beside each of the largest that the server's limits allow.
 
-python benchmarks/stalls.py BUNDLE...
+python -m service.stalls BUNDLE...
 """
 
 import asyncio
@@ -10,8 +10,9 @@ import sys
 from collections import Counter
 from functools import partial
 
+import figures
 from PIL import Image
-from traffic import Client, drive, posted, request, server
+from service.traffic import Client, drive, posted, request, server
 
 from offramp.runtime.bundle import open_bundle
 
@@ -88,20 +89,22 @@ def beside(port, large, small):
     return other.replies[0], replies
 
 
+def measured(bundle):
+    small, large = cases(info := open_bundle(bundle).info)
+    for name, content in large.items():
+        with server(bundle, "--timeout", TIMEOUT) as up:
+            drive(up.port, [small], Client.send)
+            reply, replies = beside(up.port, content, small)
+            up.process.kill()
+        statuses = str(dict(Counter(each.status for each in replies)))
+        slowest = max(each.seconds for each in replies)
+        yield name, info.task, reply.status, reply.seconds, statuses, slowest
+
+
 def main(bundles):
-    print("| Task | Large request | Its status | After, s | Small ones by status | Slowest, s |")
-    print("|---|---|--:|--:|---|--:|")
-    for bundle in bundles:
-        small, large = cases(info := open_bundle(bundle).info)
-        for name, content in large.items():
-            with server(bundle, "--timeout", TIMEOUT) as up:
-                drive(up.port, [small], Client.send)
-                reply, replies = beside(up.port, content, small)
-                up.process.kill()
-            statuses = dict(Counter(each.status for each in replies))
-            cells = [info.task, name, reply.status, f"{reply.seconds:.2f}", statuses]
-            cells.append(f"{max(each.seconds for each in replies):.2f}")
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+    columns = {"Task": "{}", "Its status": "{}", "After, s": "{:.2f}"}
+    columns |= {"Small ones by status": "{}", "Slowest, s": "{:.2f}"}
+    figures.table("Large request", columns, (row for x in bundles for row in measured(x)))
 
 
 if __name__ == "__main__":

@@ -8,10 +8,11 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import figures
 import httpx
 import numpy as np
 import tritonclient.http as triton
-from traffic import HOST, Client, Reply, Server, drive, request, server
+from service.traffic import HOST, Client, Reply, Server, drive, request, server
 
 import offramp
 
@@ -24,10 +25,12 @@ def report(bundle: Path, texts: list[str], threads: int) -> None:
         expected = [(r.label, r.exit_layer) for r in model.predict(texts)]
         found = through_triton(up, bundle.name, texts)
         print(f"\ntritonclient: {sum(map(tuple.__ne__, found, expected))} of {len(texts)} differ")
-        print(f"\n| {CLIENTS} clients | Rows a second | Of the library's | p50, ms | p99, ms |")
-        print(f"|---|{'--:|' * 4}")
-        rates = {rows: throughput(model, up, texts, expected, rows) for rows in (1, 8)}
-        for rows, rate in rates.items():
+        found = {rows: throughput(model, up, texts, expected, rows) for rows in (1, 8)}
+        columns = {"Rows a second": "{:,.0f}", "Of the library's": "{:.0%} of {:,.0f}"}
+        columns |= {"p50, ms": "{:.1f}", "p99, ms": "{:.1f}"}
+        lines = ([f"{rows} row(s) a request", *cells] for rows, cells in found.items())
+        figures.table(f"{CLIENTS} clients", columns, lines)
+        for rows, (rate, *_) in found.items():
             overload(up, _requests(texts, rows), expected, rows, rate)
         queued, replies = stop_under_load(up, _requests(texts, 8), 100)
         print(
@@ -51,7 +54,7 @@ def through_triton(up: Server, name: str, texts: list[str]) -> list[tuple[str, i
     return found
 
 
-def throughput(model: Any, up: Server, texts: list[str], expected: list[Any], rows: int) -> float:
+def throughput(model: Any, up: Server, texts: list[str], expected: list[Any], rows: int) -> Any:
     """The library and the server take turns, each on all the texts twice."""
     requests, library, served, latencies = _requests(texts, rows), [], [], []
     for _ in range(1 + ROUNDS):
@@ -66,9 +69,7 @@ def throughput(model: Any, up: Server, texts: list[str], expected: list[Any], ro
         latencies += [1000 * reply.seconds for reply in replies]
     rate, best = float(np.median(served[1:])), np.median(library[1:])
     p50, p99 = np.percentile(latencies, [50, 99])
-    cells = f"{rate:,.0f} | {rate / best:.0%} of {best:,.0f} | {p50:.1f} | {p99:.1f}"
-    print(f"| {rows} row(s) a request | {cells} |", flush=True)
-    return rate
+    return rate, (rate / best, best), p50, p99
 
 
 def overload(

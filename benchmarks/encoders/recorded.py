@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from works import Work
+from encoders.works import Work
 
 from offramp.calibrate.encoder.workbench import BATCH_SIZE, Workbench
 from offramp.calibrate.losses import differs

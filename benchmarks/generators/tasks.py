@@ -1,12 +1,11 @@
 """The generation tasks: their exports, and the scripts that measure them."""
 
-import sys
 from dataclasses import dataclass
 from gzip import open as open_gzip
 from pathlib import Path
 from typing import Any
 
-from harness import HERE, offramp, run
+from harness import offramp, script
 
 Rows = tuple[str, int, int | None]  # a file's name, and a slice of its rows
 
@@ -27,7 +26,7 @@ TASKS = {
         ("--tolerance", 0.05, "--prefix", "translate English to German: "),
         ("wmt_en_de.train", 0, None),
         ("wmt_en_de.heldout", 0, 1000),
-        scripts=(("generate",), ("gains", "--rows", 24), ("same_tokens", "--rows", 128)),
+        scripts=(("race",), ("gains", "--rows", 24), ("same_tokens", "--rows", 128)),
     ),
     "en-fr": Task(
         "google-t5/t5-small",
@@ -83,15 +82,13 @@ def measure(data: Path, work: Path, threads: int) -> None:
             offramp("export", task.model, bundle, *files, *task.flags, "--threads", threads)
         offramp("inspect", bundle)
         offramp("evaluate", bundle, "--data", test, "--threads", threads)
-        for script, *options in task.scripts:
-            options += ["--threads", threads] * (script != "same_tokens")
-            options += ["--work", folder] * (script == "generate")
-            _script(script, bundle, "--heldout", test, *options)
-    _script("long_text", *(work / name / name for name in LONG_TEXTS), "--threads", threads)
-
-
-def _script(name: str, *arguments: Any) -> None:
-    run(sys.executable, HERE / f"{name}.py", *arguments, figures=True)
+        for module, *options in task.scripts:
+            options += ["--threads", threads] * (module != "same_tokens")
+            options += ["--work", folder] * (module == "race")
+            script(f"generators.{module}", bundle, "--heldout", test, *options)
+    script(
+        "generators.long_text", *(work / name / name for name in LONG_TEXTS), "--threads", threads
+    )
 
 
 def _cut(data: Path, rows: Rows, target: Path) -> Path:
