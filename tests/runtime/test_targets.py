@@ -189,7 +189,7 @@ def test_where_none_replays(root, add, on, monkeypatch):
         opened.add(worker := open_pipeline(*arguments))
         return worker
 
-    monkeypatch.setattr(targets, "open_worker", alone)
+    monkeypatch.setattr(targets, "open_pipeline", alone)
     monkeypatch.setattr("offramp.runtime.pipelines.open_worker", alone)
     with pytest.raises(OfframpError, match=r"on Graviton .* on Zen .* this M1 .*offramp calibrate"):
         invoke("run", root, "kan")
