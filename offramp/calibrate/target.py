@@ -82,6 +82,8 @@ def _is_replaced(bundle: AnyBundle, old: Target, policy_file: str, new: Certific
     except OfframpError as error:
         say(f"Removing a target that no machine can serve: {error}")
         return True
+    if "gpu" in new.environment and certificate.environment == new.environment:
+        return True  # each build of a plan rounds in its own way, and would count as a kind
     apart = distance(certificate.environment, new.environment)
     new_policy = bundle.policy_type.model_validate_json((bundle.folder / policy_file).read_bytes())
     alike = policy.model_dump(include=PRECISIONS) == new_policy.model_dump(include=PRECISIONS)

@@ -257,6 +257,14 @@ def test_build_stops_at_the_target_that_replays(root, add, on, tmp_path, monkeyp
     assert "not tried: no GPU" in invoke("inspect", root).stdout
 
 
+def test_a_gpus_rebuilt_plans_are_no_new_kind(root, add, monkeypatch):
+    gpu = {"gpu": "L4"}
+    monkeypatch.setitem(BACKENDS, "tensorrt", replace(CPU, environment=gpu.copy))
+    for rounding_as, gpu["gpu"] in [("M1", "L4"), ("M4", "L4"), ("M4", "A10")]:
+        add(rounding_as, "int8", "tensorrt")
+    assert len(read_manifest(root).targets_for("tensorrt")) == 2
+
+
 def test_a_write_that_fails_at_any_point_leaves_every_target(root, add, served, monkeypatch):
     add("Zen", "int8")
     add("Graviton", "int8")
