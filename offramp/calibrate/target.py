@@ -1,5 +1,6 @@
 """Adds a policy and its certificate to a bundle, in place of those for this kind of machine."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 from offramp import store
@@ -32,11 +33,7 @@ def write_target(
     bundle: AnyBundle, policy_file: str, certificate: Certificate, ledger: Ledger
 ) -> None:
     backend = certificate.backend
-    kept = [
-        target
-        for target in bundle.manifest.targets_for(backend)
-        if not _is_replaced(bundle, target, policy_file, certificate)
-    ]
+    kept = list(_kept(bundle, policy_file, certificate))
     others = [bundle.only(backend, target).target(backend)[1] for target in kept]
     certificate_file = store.put(bundle.folder, f"certificate.{backend}.*.json", certificate)
     ledger_file = store.put(bundle.folder, "rows.*.json", ledger)
@@ -71,17 +68,22 @@ def served_or_newest(bundle: AnyBundle, backend: str, threads: int | None) -> Ta
     return next(iter(targets or bundle.manifest.all_targets), None)
 
 
+def _kept(bundle: AnyBundle, policy_file: str, new: Certificate) -> Iterator[Target]:
+    for old in bundle.manifest.targets_for(new.backend):
+        try:
+            if not _is_replaced(bundle, old, policy_file, new):
+                yield old
+        except OfframpError as error:  # it is damaged, or fails on its own kind of machine
+            say(f"Removing a target that cannot be served: {error}")
+
+
 def _is_replaced(bundle: AnyBundle, old: Target, policy_file: str, new: Certificate) -> bool:
     """Whether `old` is for the kind of machine that `new` was made on.
 
     Its canaries must replay. That alone is too little, since those of fp32 replay everywhere: the
     new target must also be one that the old one's machine can be expected to serve.
     """
-    try:
-        policy, certificate = bundle.only(new.backend, old).target(new.backend)
-    except OfframpError as error:
-        say(f"Removing a target that no machine can serve: {error}")
-        return True
+    policy, certificate = bundle.only(new.backend, old).target(new.backend)
     if "gpu" in new.environment and certificate.environment == new.environment:
         return True  # each build of a plan rounds in its own way, and would count as a kind
     apart = distance(certificate.environment, new.environment)

@@ -293,7 +293,7 @@ def test_a_target_that_is_not_what_was_certified_is_removed(root, add, capsys):
     add("Graviton", "int8")
     edit_certificate(root, lambda fields: fields["artifacts"].update({"model.json": "0"}))
     add("M1", "int8")
-    assert "no machine can serve" in capsys.readouterr().err
+    assert "cannot be served" in capsys.readouterr().err
     assert kinds(root) == ["M1", "Zen"]
     edit_manifest(root, targets={})
     with pytest.raises(OfframpError, match="earlier targets and no newest"):
