@@ -48,18 +48,21 @@ def leftover(units: list[Unit], ledger: Ledger, *, distinct: bool, fresh: bool) 
 
 
 def must_count_once(rows: Sequence[Row], ledger: Ledger, fresh: bool) -> bool:
-    """Whether `export --distinct` may have taken all copies of some of these inputs.
+    """Whether the fit chose among these rows by input, as `export --distinct` does.
 
-    It left all copies of the others, so the rest is a sample only of distinct inputs.
+    It took all copies of some inputs and left all copies of the others, so the rest is a sample
+    only of distinct inputs. So does an export on a copy of this file without its repeats.
     """
-    if ledger.deal and not ledger.deal.distinct:
-        return False
     present = ledger.copies(rows)
     if max(present.values()) == 1 or present.keys().isdisjoint(ledger.fitted):
         return False
-    if _holds_the_export(present, ledger, fresh):
-        return _dealt_inputs(present, ledger)
-    return ledger.deal is not None and not fresh
+    holds = _holds_the_export(present, ledger, fresh)
+    if ledger.deal is None:
+        return holds and _dealt_inputs(present, ledger)
+    if fresh and not holds:
+        return False
+    is_own_file = ledger.deal.fingerprint == ledger.fingerprint(present)
+    return ledger.deal.distinct or (not is_own_file and _repeats_were_skipped(present, ledger))
 
 
 def unseen(units: list[Unit], ledger: Ledger) -> Leftover:
@@ -103,13 +106,15 @@ def _dealt_inputs(present: Counter[str], ledger: Ledger) -> bool:
 def _repeats_were_skipped(present: Counter[str], ledger: Ledger) -> bool:
     """Whether repeated inputs were fitted far less often than the others, beyond chance.
 
-    That is the trace of `export --calibration-data` in a ledger that does not record its deal.
+    That is the trace of an export on a file without its repeats, and of `--calibration-data` in a
+    ledger that does not record its deal.
     """
     repeated = {digest: copies for digest, copies in present.items() if copies > 1}
     repeats, singles = sum(repeated.values()), len(present) - len(repeated)
     if not (repeats and singles):
         return False
-    fitted, of_repeats = sum(ledger.fitted.values()), sum(ledger.fitted.get(x, 0) for x in repeated)
+    spent = ledger.spent & present
+    fitted, of_repeats = spent.total(), sum(spent[digest] for digest in repeated)
     share, power = fitted / present.total(), 2 if _dealt_inputs(present, ledger) else 1
     spread = sum(copies**power for copies in repeated.values()) / repeats**2 + 1 / singles
     gap = (fitted - of_repeats) / singles - of_repeats / repeats

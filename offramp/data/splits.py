@@ -121,8 +121,8 @@ def _why_distinct(rows: Sequence[Row], ledger: Ledger | None, fresh: bool) -> st
         )
     if ledger is not None and must_count_once(rows, ledger, fresh):
         return (
-            "each input counts once, since the export had --distinct and took all copies of some; "
-            "to weigh them as traffic does, calibrate on a new sample with --fresh"
+            "each input counts once, since the export counted these once and took all copies of "
+            "some; to weigh them as traffic does, calibrate on a new sample with --fresh"
         )
     return None
 

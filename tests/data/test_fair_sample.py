@@ -103,7 +103,8 @@ def test_a_file_of_which_the_export_read_a_part_narrows_the_promise(part, fresh)
         "only rare": [row for row in data if row.input.text.startswith("new")],
         "first half": data[:1000],
     }[part]
-    assert split(data, None, needed=10, ledger=exported(read), fresh=fresh).unseen_only
+    found = split(data, None, needed=10, ledger=exported(read), fresh=fresh)
+    assert (found.unseen_only, found.distinct) == (True, part != "first half")
 
 
 @pytest.mark.parametrize("recorded", [True, False], ids=["format 5", "older"])
