@@ -38,6 +38,14 @@ def one_thread_unless_asked():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut would show the difference. Commands that the tests start still wait."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("offramp.store._sync", lambda path: None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     """A report leaves the hashes of its rows there."""

@@ -190,7 +190,7 @@ def test_where_none_replays(root, add, on, monkeypatch):
         return worker
 
     monkeypatch.setattr(targets, "open_pipeline", alone)
-    monkeypatch.setattr("offramp.runtime.pipelines.open_worker", alone)
+    monkeypatch.setattr("offramp.runtime.pipelines.open_pipeline", alone)
     with pytest.raises(OfframpError, match=r"on Graviton .* on Zen .* this M1 .*offramp calibrate"):
         invoke("run", root, "kan")
     with pytest.warns(OfframpWarning, match="serving the full model"):

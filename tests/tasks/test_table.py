@@ -27,7 +27,10 @@ LISTED = {family: (tasks, backends) for families, tasks, backends in ROWS for fa
 def test_it_names_everything():
     assert LISTED.keys() == FAMILIES.keys() | GENERATORS.keys()
     assert {task for _, tasks, _ in ROWS for task in tasks} == {*TASKS, "generation"}
-    assert all(backends == list(BACKENDS) for *_, backends in ROWS)
+    for _, tasks, backends in ROWS:
+        assert backends == [
+            n for n, x in BACKENDS.items() if x.generates or tasks != ["generation"]
+        ]
     assert all(LISTED[family][0] == ["generation"] for family in GENERATORS)
 
 
