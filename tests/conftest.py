@@ -42,7 +42,7 @@ def one_thread_unless_asked():
 def no_waiting_for_the_disk():
     """Only a power cut would show the difference. Commands that the tests start still wait."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("offramp.store._sync", lambda path: None)
+        patch.setattr(os, "fsync", lambda descriptor: None)
         yield
 
 
