@@ -1,6 +1,7 @@
 """The encoder tasks, and the files that the benchmarks build for them, each once."""
 
 import json
+import random
 import re
 import shutil
 import sys
@@ -28,6 +29,12 @@ def _rows(path: Path) -> Iterable[Row]:
 def _one_for_each_group(path: Path) -> Iterable[Row]:
     """So that test rows are independent."""
     return {row.group: row for row in _rows(path)}.values()
+
+
+def _shuffled_queries(path: Path) -> Iterable[Row]:
+    """In a file of shuffled pairs, the queries with the most candidates tend to turn up first."""
+    queries = list(read_rows(path, {}, "queries"))
+    return random.Random(0).sample(queries, len(queries))
 
 
 def _sentences_as_documents(data: Path) -> list[Row]:
@@ -72,7 +79,7 @@ TASKS = {
         flags=("--task", "reranking"),
         raced=128,
         rounds=7,
-        read=lambda path: read_rows(path, {}, "queries"),
+        read=_shuffled_queries,
         fit=_sentences_as_documents,
     ),
     "conll": Task(
