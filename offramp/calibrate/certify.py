@@ -39,7 +39,8 @@ def certify(
     assert sum(path.level for path in paths) <= settings.delta
     found, fastest = [], math.inf
     for path in paths:
-        needed = path.steps[-1].time < fastest
+        hopeful = [step for step in path.steps if step.loss <= settings.tolerance]
+        needed = (hopeful or path.steps[:1])[-1].time < fastest
         found.append(_test(path, losses, sample, settings) if needed else Tested(path, [], 0))
         fastest = min([fastest, *(step.time for step in path.steps[: found[-1].passed])])
     return found

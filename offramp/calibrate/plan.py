@@ -50,7 +50,7 @@ class Plan:
         parts += ["screen"] * self.screen
         if self.exits:
             decay = "" if self.decay is None else " with decay"
-            above = f"{self.measure or 'confidence'} above {self.exits[0][1]:.4g}{decay}"
+            above = f"{self.measure or 'confidence'} above {self.exits[0][1]:.6g}{decay}"
             parts += [f"{above} at {list(self.depths)}"]
         return ", ".join(parts)
 

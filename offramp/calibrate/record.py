@@ -43,17 +43,17 @@ def evidence(tested: Sequence[Tested], sample: Sample, power: Power) -> dict[str
     """What was tested, and what more rows might buy."""
     if not tested:
         return {}
-    reached = min([1.0, *(x.time for each in tested for x in each.path.steps[: each.passed])])
-    larger = replace(power, draws=MORE_ROWS * power.draws)
-    _, expected = search.divided([each.path.steps for each in tested], larger)
+    # Both are estimates, so that tune rows which are easier than the others mislead less.
+    steps, larger = [x.path.steps for x in tested], replace(power, draws=MORE_ROWS * power.draws)
+    now, then = (search.divided(steps, each)[1] for each in (power, larger))
     paths = tuple(_path(each, sample) for each in tested)
-    return {"paths": paths, "more_rows_gain": max(1.0, reached / expected)}
+    return {"paths": paths, "more_rows_gain": max(1.0, now / then)}
 
 
 def _path(tested: Tested, sample: Sample) -> TestedPath:
     path, last = tested.path, tested.verdicts[-1] if tested.verdicts else None
     return TestedPath(
-        first=str(path.steps[0].plan),
+        base=str(path.steps[0].plan.without_exits),
         level=float(path.level),
         draws=len(sample),
         plans=len(path.steps),

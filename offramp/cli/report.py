@@ -106,7 +106,7 @@ def _tested(certificate: Certificate) -> Iterator[tuple[str, str]]:
             outcome = "not needed, since a faster plan had passed"
         elif path.passed < path.plans:
             outcome += f"; the next had a mean loss of {path.loss:.4f} (p = {path.p_value:.2g})"
-        yield "Tested", f"from {path.first}: {outcome}"
+        yield "Tested", f"{path.base}: {outcome}"
     if (gain := certificate.more_rows_gain) is not None:
         buys = f"make it about {gain:.2f}x as fast" if gain >= WORTH_MORE_ROWS else "buy little"
         yield "More rows", f"by the tune rows, {MORE_ROWS} times as many to calibrate would {buys}"

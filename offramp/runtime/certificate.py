@@ -61,7 +61,7 @@ class ClassLoss(Document):
 class TestedPath(Document):
     """Plans that were tested in order, from the safest, until one failed."""
 
-    first: str  # the safest plan, in words
+    base: str  # the first plan without its exits, in words
     level: Level  # its share of 1 - confidence
     draws: Count  # that a test could read
     plans: Count

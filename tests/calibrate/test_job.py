@@ -187,7 +187,7 @@ def test_the_certificate_says_what_was_tested_and_where_it_stopped(bundle, fresh
     found = calibrate(bundle, fresh)
     assert sum(path.level for path in found.paths) == pytest.approx(0.05)
     lead = found.paths[0]
-    assert (lead.first, lead.draws) == ("int8", 700)
+    assert (lead.base, lead.draws) == ("int8", 700)
     assert 0 < lead.passed < lead.plans
     assert found.p_value <= lead.level < lead.p_value
     assert found.observed_loss <= lead.loss
