@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import figures
@@ -28,6 +29,7 @@ class Recorded(EncoderTrials):
     def __init__(self, recordings, costs, settings):
         Trials.__init__(self, settings, range(len(recordings[ORIGINAL].confidence)), replays=True)
         self._recordings, self.costs = recordings, costs
+        self.row_losses = cache(self._estimate_losses)
 
     def drawn(self, rng, count):
         rows = rng.integers(len(self.items), size=count)
@@ -52,8 +54,7 @@ def served(pool, paths, rng, draws):
     sample = make_sample([1] * draws, np.ones(draws, bool), False, settings)
 
     def losses(plan):
-        pool.loss(plan)
-        return [pool._estimated[plan][rows]]
+        return [pool.row_losses(plan)[rows]]
 
     return [ORIGINAL, *passed_plans(certify(paths, losses, sample, settings))][-1]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import wait
 
 import pytest
@@ -10,6 +11,7 @@ import offramp
 from offramp import Audit, DeadlineError, OfframpError, OfframpWarning
 from offramp.runtime import audit
 from offramp.runtime.batching import batcher
+from offramp.runtime.batching.dispatcher import Dispatcher
 from offramp.runtime.cpu import CpuEngine
 from offramp.runtime.errors import TooLargeError
 from offramp.runtime.tasks.labels import Classify
@@ -43,6 +45,25 @@ def test_a_deadline_is_kept_while_an_engine_runs(classifier, gate):
     gate.reached()
     for future in (running, model.submit("lon", timeout=0.01)):
         assert isinstance(future.exception(20), DeadlineError)
+
+
+def test_an_input_counts_once_while_it_is_handed_over(classifier, gate, monkeypatch):
+    model = offramp.load(classifier.bundle, max_queue=2)
+    model.submit("kan")
+    gate.reached()
+    put, handed_over = Dispatcher.put, threading.Event()
+
+    def slowly(*arguments):
+        put(*arguments)
+        handed_over.set()
+        time.sleep(0.1)
+
+    monkeypatch.setattr(Dispatcher, "put", slowly)
+    futures = [model.submit(LONG)]
+    assert handed_over.wait(20)
+    futures.append(model.submit("lon"))
+    gate.open()
+    assert all(future.result(20).label for future in futures)
 
 
 def test_a_small_request_passes_one_that_is_being_prepared(classifier, monkeypatch):

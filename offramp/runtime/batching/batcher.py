@@ -83,7 +83,9 @@ class Batcher:
         try:
             tokens = self._encode(work, requests)
             dispatcher = self._small if tokens <= SMALL_TOKENS else self._large
-            dispatcher.put(work, [request for request in requests if not request.settled])
+            with self._changed:  # in one step, or the queue's limit would count them twice
+                dispatcher.put(work, [request for request in requests if not request.settled])
+                self._unprepared.difference_update(requests)
         except BaseException as error:  # each future needs an end
             for request in requests:
                 request.fail(error)
