@@ -48,6 +48,10 @@ class Ledger(Document):
     def fingerprint(self, copies: Counter[str]) -> str:
         return self.digest(sorted(copies.items()))
 
+    def is_exports_file(self, copies: Counter[str]) -> bool:
+        """Whether these are exactly the rows that the export dealt. An older ledger cannot tell."""
+        return self.deal is not None and self.deal.fingerprint == self.fingerprint(copies)
+
     def with_fit(self, rows: Sequence[Row], deal: Deal | None = None) -> Self:
         fit = {"fitted": dict(self.copies(rows)), "fitted_groups": self.groups(rows), "deal": deal}
         return self.model_copy(update=fit)

@@ -61,8 +61,9 @@ def must_count_once(rows: Sequence[Row], ledger: Ledger, fresh: bool) -> bool:
         return holds and _dealt_inputs(present, ledger)
     if fresh and not holds:
         return False
-    is_own_file = ledger.deal.fingerprint == ledger.fingerprint(present)
-    return ledger.deal.distinct or (not is_own_file and _repeats_were_skipped(present, ledger))
+    return ledger.deal.distinct or (
+        not ledger.is_exports_file(present) and _repeats_were_skipped(present, ledger)
+    )
 
 
 def unseen(units: list[Unit], ledger: Ledger) -> Leftover:
@@ -80,7 +81,7 @@ def _holds_the_export(present: Counter[str], ledger: Ledger, fresh: bool) -> boo
     matches = sum(present[digest] == copies for digest, copies in spent.items())
     if matches >= min(TELLING_MATCHES, len(spent)):
         return True
-    return ledger.deal.fingerprint == ledger.fingerprint(present) if ledger.deal else not fresh
+    return ledger.is_exports_file(present) if ledger.deal else not fresh
 
 
 def _holds_more(units: list[Unit], present: Counter[str], ledger: Ledger) -> bool:
@@ -90,7 +91,7 @@ def _holds_more(units: list[Unit], present: Counter[str], ledger: Ledger) -> boo
     An older ledger shows it only by fitted groups with more rows, of which the fit may cut one.
     """
     if ledger.deal:
-        return ledger.deal.fingerprint != ledger.fingerprint(present)
+        return not ledger.is_exports_file(present)
     of_fitted_groups = filter(ledger.among(ledger.fitted_groups), rows_of(units))
     return len({x.group for x in of_fitted_groups if ledger.digest(x.key) not in ledger.fitted}) > 1
 

@@ -51,7 +51,7 @@ class Chain:
         on_progress: Callable[[int], object] | None = None,
         least_rows: int = 1,
     ) -> Answers:
-        """Answers for at least one row, in the order of `rows`. `done` hears each batch's size."""
+        """Answers for at least one row, in their order. `on_progress` hears each batch's size."""
         logits: list[Any] = [None] * len(rows)
         depths = [0] * len(rows)
 

@@ -107,7 +107,7 @@ def outcomes(
     on_progress: Callable[[int], object] | None = None,
     least_rows: int = 1,
 ) -> list[Outcome]:
-    """In the order of `items`. `done` hears each batch's rows."""
+    """In the order of `items`. `on_progress` hears each batch's rows."""
     found: list[Any] = [None] * len(items)
 
     def keep(position: int, _: Item, outcome: Outcome) -> None:

@@ -106,7 +106,7 @@ class Decoder:
         on_progress: Callable[[int], object] | None = None,
         least_rows: int = 1,
     ) -> list[Decoded]:
-        """In the order of `rows`. `done` hears each batch's size."""
+        """In the order of `rows`. `on_progress` hears each batch's size."""
         found = [Decoded() for _ in rows]
 
         def decode(positions: list[int]) -> None:
