@@ -36,7 +36,7 @@ def put(folder: Path, name: str, content: bytes | Document) -> str:
     temporary.unlink(missing_ok=True)  # a crash may have left it, or it may be a link to elsewhere
     with temporary.open("xb") as file:
         file.write(content)
-    _sync(temporary)
+    sync(temporary)
     temporary.replace(folder / name)
     return name
 
@@ -122,7 +122,7 @@ def staging(root: Path) -> Iterator[Path]:
             folder.mkdir()
             yield folder
             for path in folder.iterdir():  # weight files are not written through `put`
-                _sync(path)
+                sync(path)
             _publish(folder, root)
     finally:
         shutil.rmtree(folder.parent, ignore_errors=True)
@@ -159,6 +159,6 @@ def _own_folders(root: Path) -> list[Path]:
     return [path for path in named if any(path.glob("layer_01.*.onnx")) and not path.is_symlink()]
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     with path.open("ab") as file:
         os.fsync(file.fileno())

@@ -21,6 +21,7 @@ from offramp.calibrate.encoder.trials import EncoderTrials
 from offramp.calibrate.generation.timing import Costs as TokenCosts
 from offramp.calibrate.generation.timing import Stopwatch
 from offramp.export.job import export
+from offramp.graphs.flops import layer_flops
 from offramp.runtime.batches import PackedBatch
 from offramp.runtime.generation.loop import Decoder
 from tests import tiny, tiny_generators
@@ -67,14 +68,18 @@ def fixed_costs():
         }
 
     def clock(trials, plans, step):
-        return {
-            x: trials.costs[x.without_exits].mean_ms(trials.recording(x), x.thresholds)
-            for x in plans
-        }
+        return {x: trials.mean_ms(x) for x in plans}
+
+    def time_ratio(bench, rows, plan, rival):
+        lengths = np.array([len(row.ids) for item in rows for row in item.rows])
+        own, other = (sum(layer_flops(bench.backbones.spec(x), lengths)) for x in (plan, rival))
+        return own / other
 
     with pytest.MonkeyPatch.context() as patch:
         measured = encoder_costs.measure_costs
         patch.setattr(encoder_costs, "measure_costs", costs)
+        patch.setattr(encoder_costs, "time_ratio", time_ratio)
+        patch.setattr("offramp.export.pruning.widths.attention_share", lambda *_: 0.5)
         patch.setattr(EncoderTrials, "clock", clock)
         yield measured
 

@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import sys
+import tarfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -16,10 +17,11 @@ from harness import HERE, offramp, run
 
 from offramp.data.rows import Row, read_rows
 from offramp.runtime.bundle import read_manifest
-from offramp.runtime.inputs import Query
+from offramp.runtime.inputs import Picture, Query
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L12-v2"
+NLI, VIT = "cross-encoder/nli-deberta-v3-small", "google/vit-base-patch16-224"
 
 
 def _rows(path: Path) -> Iterable[Row]:
@@ -46,6 +48,13 @@ def _sentences_as_documents(data: Path) -> list[Row]:
     ][:3000]
 
 
+def _fields(given: Any) -> list[dict[str, Any]]:
+    if isinstance(given, Picture):
+        return [{"image": str(given.source)}]
+    others = getattr(given, "documents", given[1:])
+    return [{"text": given.text, "text_pair": each} for each in others]
+
+
 @dataclass(frozen=True)
 class Task:
     title: str
@@ -57,19 +66,43 @@ class Task:
     finetuning: tuple[int, float] | None = None  # on the first rows, at this learning rate
     flags: tuple[Any, ...] = ()
     kind: str = "text-classification"  # as Optimum names it
-    raced: int = 384  # test rows
-    rounds: int = 3  # more where a race has few turns
+    raced: int = 256  # test rows
+    turn: int = 32  # rows that a system answers at batch 1, before the next takes over
+    cut: bool = False  # a static cut is raced too
+    file: str | None = None  # its stem, if not the task's name
     grouped: bool = False  # the fit and calibration rows bring the rest of their groups
     read: Callable[[Path], Iterable[Row]] = _rows
     fit: Callable[[Path], list[Row]] | None = None  # from the data folder, in place of its own
 
 
 TASKS = {
-    "sst2": Task("SST-2", SST2, (0.02, 0.05)),
-    "ag_news": Task("AG News", MINILM, (0.05,), (3000, 4000, 7000), finetuning=(3000, 1e-4)),
-    "stsb": Task("STS-B", "cross-encoder/stsb-roberta-base", (0.05,), flags=("--margin", 0.1)),
+    "sst2": Task("SST-2", SST2, (0.02, 0.01, 0.05), cut=True),
+    "ag_news": Task(
+        "AG News", MINILM, (0.05,), (3000, 4000, 7000), finetuning=(3000, 1e-4), cut=True
+    ),
+    "stsb": Task(
+        "STS-B",
+        "cross-encoder/stsb-roberta-base",
+        (0.05,),
+        flags=("--margin", 0.1),
+        raced=128,
+        cut=True,
+    ),
     "imdb": Task("IMDB", SST2, (0.05,), (0, 200, 1200), 100, flags=("--max-length", 128)),
-    "mnli": Task("MNLI", "albert/albert-base-v2", (0.05,), (1600, 1900, 2900), 100, (1600, 3e-5)),
+    "long_imdb": Task("IMDB", SST2, (0.05,), (0, 450, 1150), 500, raced=32, turn=8, file="imdb"),
+    "mnli": Task("MNLI", NLI, (0.02,), (0, 1500, 3400), 1300, raced=128),
+    "toxic": Task(
+        "Comments",
+        "unitary/toxic-bert",
+        (0.02,),
+        (0, 500, 1500),
+        650,
+        raced=128,
+        file="wmt_en_fr.heldout",
+    ),
+    "images": Task(
+        "ImageNet", VIT, (0.1,), (0, 280, 581), 150, kind="image-classification", raced=32, turn=8
+    ),
     "wikiqa": Task(
         "WikiQA",
         "cross-encoder/ms-marco-MiniLM-L6-v2",
@@ -77,8 +110,8 @@ TASKS = {
         (0, 0, 633),
         400,
         flags=("--task", "reranking"),
-        raced=128,
-        rounds=7,
+        raced=48,
+        turn=8,
         read=_shuffled_queries,
         fit=_sentences_as_documents,
     ),
@@ -89,8 +122,7 @@ TASKS = {
         (0, 1300, 3071),
         1200,
         kind="token-classification",
-        raced=256,
-        rounds=7,
+        raced=128,
     ),
     "squad": Task(
         "SQuAD",
@@ -99,8 +131,8 @@ TASKS = {
         (0, 900, 1847),
         600,
         kind="question-answering",
-        raced=64,
-        rounds=7,
+        raced=32,
+        turn=8,
         grouped=True,
         read=_one_for_each_group,
     ),
@@ -117,7 +149,9 @@ class Work:
             fit = list(read_rows(self._first, {}))
             self.heldout = list(read_rows(data / f"{name}.heldout.jsonl.gz", {}))
         else:
-            self._first = data / f"{name}.jsonl.gz"
+            self._first = data / f"{self.task.file or name}.jsonl.gz"
+            if self.task.kind == "image-classification":
+                self._first = self._unpacked(data / "imagenet_sample.tar")
             rows = list(self.task.read(self._first))
             fit, self.heldout = (rows[start:end] for start, end in pairwise(self.task.cuts))
         if self.task.fit:
@@ -131,13 +165,19 @@ class Work:
         calibration = self.write("calibration", calibrated)
         self._data = ["--data", self.fit_file, "--calibration-data", calibration]
 
+    def _unpacked(self, archive: Path) -> Path:
+        """A file that names the pictures in the archive's order, which is shuffled."""
+        with tarfile.open(archive) as opened:
+            opened.extractall(self.folder / "pictures", filter="data")
+            paths = [self.folder / "pictures" / name for name in opened.getnames()]
+        return self.write("all", [Row(Picture(path), "") for path in paths])
+
     def write(self, name: str, rows: list[Row]) -> Path:
         path = self.folder / f"{name}.jsonl"
         lines = (
-            {"text": row.input.text, "text_pair": each}
-            | ({"group": row.group} if self.task.grouped else {})
+            fields | ({"group": row.group} if self.task.grouped else {})
             for row in rows
-            for each in getattr(row.input, "documents", row.input[1:])
+            for fields in _fields(row.input)
         )
         path.write_text("".join(json.dumps(line) + "\n" for line in lines))
         return path
@@ -182,7 +222,7 @@ class Work:
             # Without it, OpenVINO and NNCF send nothing.
             run(python, "-m", "pip", "uninstall", "-qy", "openvino-telemetry")
             ready.touch()
-        if not (folder / "ctranslate2" / "model.bin").exists():
+        if not (folder / "ready").exists():
             run(
                 python,
                 HERE / "peers/export.py",
@@ -191,4 +231,5 @@ class Work:
                 self.fit_file,
                 self.task.kind,
             )
+            (folder / "ready").touch()
         return python, folder

@@ -1,4 +1,4 @@
-"""Builds an encoder's peers, in their own environment: peer_export.py MODEL FOLDER ROWS TASK"""
+"""Builds an encoder's peers, in their own environment: export.py MODEL FOLDER ROWS TASK"""
 
 import json
 import sys
@@ -15,15 +15,19 @@ from optimum.onnxruntime import (
     AutoOptimizationConfig,
     ORTOptimizer,
 )
-from transformers import AutoTokenizer
+from PIL import Image
+from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 
-OPENVINO_ROWS = 64  # to set the ranges of its static int8
+OPENVINO_TOKENS, OPENVINO_ROWS = 4_000, 64  # at most, to set the ranges of its static int8
+IMAGES = "image-classification"
+NOT_IN_CTRANSLATE2 = ("deberta-v2", "vit")
 
 
 def export_optimum(source: str, folder: Path, task: str) -> None:
     model = TasksManager.get_model_class_for_task(task).from_pretrained(source)
     onnx_export_from_model(model, folder, task=task, do_validation=False)
-    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    reader = AutoImageProcessor if task == IMAGES else AutoTokenizer
+    reader.from_pretrained(source).save_pretrained(folder)
     optimizer = ORTOptimizer.from_pretrained(folder, ["model.onnx"])
     optimizer.optimize(AutoOptimizationConfig.O2(), folder)
     for name in ("model", "model_optimized"):
@@ -31,6 +35,7 @@ def export_optimum(source: str, folder: Path, task: str) -> None:
         quantize_dynamic(
             folder / f"{name}.onnx",
             folder / f"{name}_int8.onnx",
+            op_types_to_quantize=["MatMul", "Attention"] if task == IMAGES else None,  # no Conv
             per_channel=True,
             reduce_range=True,
             extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
@@ -40,14 +45,21 @@ def export_optimum(source: str, folder: Path, task: str) -> None:
         print("Warning: Optimum's O2 pass left this model's attention unfused", file=sys.stderr)
 
 
-def export_openvino(folder: Path, data: Path) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+def export_openvino(folder: Path, data: Path, task: str) -> None:
+    reader = (AutoImageProcessor if task == IMAGES else AutoTokenizer).from_pretrained(folder)
     model = openvino.Core().read_model(folder / "model.onnx")
     openvino.save_model(model, folder / "openvino_fp32.xml", compress_to_fp16=False)
-    feeds = []
+    feeds, tokens = [], 0
     for row in map(json.loads, data.read_text().splitlines()[:OPENVINO_ROWS]):
-        encoded = tokenizer(row["text"], row.get("text_pair"), truncation=True, return_tensors="np")
+        if task == IMAGES:
+            encoded = reader(Image.open(row["image"]).convert("RGB"), return_tensors="np")
+        else:
+            encoded = reader(row["text"], row["text_pair"], truncation=True, return_tensors="np")
         feeds.append({value.any_name: encoded[value.any_name] for value in model.inputs})
+        if (
+            tokens := tokens + (197 if task == IMAGES else encoded.input_ids.size)
+        ) > OPENVINO_TOKENS:
+            break
     int8 = nncf.quantize(
         model, nncf.Dataset(feeds), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(feeds)
     )
@@ -57,5 +69,6 @@ def export_openvino(folder: Path, data: Path) -> None:
 if __name__ == "__main__":
     source, folder, data = sys.argv[1], *map(Path, sys.argv[2:4])
     export_optimum(source, folder, sys.argv[4])
-    export_openvino(folder, data)
-    TransformersConverter(source).convert(str(folder / "ctranslate2"), force=True)
+    export_openvino(folder, data, sys.argv[4])
+    if AutoConfig.from_pretrained(source).model_type not in NOT_IN_CTRANSLATE2:
+        TransformersConverter(source).convert(str(folder / "ctranslate2"), force=True)

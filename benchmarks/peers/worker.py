@@ -19,6 +19,8 @@ import numpy as np
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would spin beside the model's
 
+PIXELS = "pixel_values"
+
 Predict = Callable[[list[Any], int], list[dict[str, Any]]]
 
 
@@ -51,8 +53,9 @@ def transformers_system(threads: int, source: str) -> Predict:
     import transformers
 
     torch.set_num_threads(threads)
-    names = transformers.AutoTokenizer.from_pretrained(source).model_input_names
     (kind,) = transformers.AutoConfig.from_pretrained(source).architectures
+    reader = transformers.AutoTokenizer
+    names = [PIXELS] if "Image" in kind else reader.from_pretrained(source).model_input_names
     model = getattr(transformers, kind).from_pretrained(source).float().eval()
 
     @torch.inference_mode()
@@ -64,17 +67,14 @@ def transformers_system(threads: int, source: str) -> Predict:
 
 
 def optimum_system(threads: int, folder: str, graph: str) -> Predict:
-    """Optimum's session and tokenizer, called directly: faster than through their wrappers."""
+    """Optimum's graph in a session such as it opens, which is faster without its wrapper."""
     import onnxruntime
-    from optimum.onnxruntime import ORTModelForSequenceClassification
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    model = ORTModelForSequenceClassification.from_pretrained(
-        Path(folder), file_name=graph, session_options=options
-    )
-    names = [value.name for value in model.session.get_inputs()]
-    return _sorted_batches(lambda rows: _one(model.session.run(None, _feed(rows, names))), folder)
+    session = onnxruntime.InferenceSession(Path(folder, graph), options, ["CPUExecutionProvider"])
+    names = [value.name for value in session.get_inputs()]
+    return _sorted_batches(lambda rows: _one(session.run(None, _feed(rows, names))), folder)
 
 
 def openvino_system(threads: int, folder: str, precision: str) -> Predict:
@@ -162,6 +162,8 @@ def ctranslate2_generator(
 
 
 def _feed(encodings: list[Any], names: list[str]) -> dict[str, Any]:
+    if names == [PIXELS]:
+        return {PIXELS: np.stack(encodings)}
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     return {name: np.array([getattr(e, fields[name]) for e in encodings]) for name in names}
 
@@ -172,7 +174,9 @@ def _sorted_batches(
     """`logits_of` gets tokenized rows, batched by their number of tokens."""
     from transformers import AutoConfig, AutoTokenizer
 
-    config, wrapper = AutoConfig.from_pretrained(source), AutoTokenizer.from_pretrained(source)
+    if (config := AutoConfig.from_pretrained(source)).model_type == "vit":
+        return _of_pictures(logits_of, config)
+    wrapper = AutoTokenizer.from_pretrained(source)
     if bundle := os.environ.get("STEPS_OF"):
         return _within_task(logits_of, bundle, wrapper.pad_token_id if pads else None)
     tokenizer, pad_id = wrapper.backend_tokenizer, wrapper.pad_token_id
@@ -180,6 +184,8 @@ def _sorted_batches(
     tokenizer.no_padding()
 
     def result(logits: Any) -> dict[str, Any]:
+        if config.problem_type == "multi_label_classification":
+            return {"labels": [config.id2label[int(i)] for i in np.flatnonzero(logits > 0)]}
         if len(logits) > 1:
             return {"label": config.id2label[int(logits.argmax())]}
         raw = config.problem_type == "regression"
@@ -192,6 +198,21 @@ def _sorted_batches(
 
     predict = _by_length(answer)
     return lambda rows, batch_size: predict(tokenizer.encode_batch_fast(rows), batch_size)
+
+
+def _of_pictures(logits_of: Callable[[list[Any]], Any], config: Any) -> Predict:
+    """With the steps of ViT's own processor, which take longer through its class."""
+    from PIL import Image
+
+    def pixels(path: str) -> Any:
+        picture = Image.open(path).convert("RGB").resize([config.image_size] * 2, Image.BILINEAR)
+        return np.asarray(picture, np.float32).transpose(2, 0, 1) / 127.5 - 1
+
+    def answer(paths: list[Any]) -> list[dict[str, Any]]:
+        found = logits_of(list(map(pixels, paths)))
+        return [{"label": config.id2label[int(each.argmax())]} for each in found]
+
+    return _by_length(answer, lambda _: 0)
 
 
 def _within_task(logits_of: Callable[[list[Any]], Any], bundle: str, pad_id: int | None) -> Predict:

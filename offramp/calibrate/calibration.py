@@ -25,7 +25,7 @@ from offramp.data.splits import Splits
 from offramp.runtime import canaries
 from offramp.runtime.bundle import AnyBundle, GeneratorBundle
 from offramp.runtime.certificate import Certificate, Speed
-from offramp.runtime.schema import SAMPLING_FORMAT
+from offramp.runtime.schema import LEVERS_FORMAT, SAMPLING_FORMAT, UNPRUNED
 
 
 def calibrate_on(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certificate:
@@ -42,8 +42,11 @@ def calibrate_on(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certi
         tried = conformal_plans(tune, test, sample)
         passed, evidence = dict.fromkeys(tried, Fraction(0)), {}
     plan, run, ms = _fastest(passed, tune, test, sample)
-    if bundle.manifest.format_version < SAMPLING_FORMAT and not plan.options:
-        evidence = {}  # it is no reason to raise the format, which older releases would refuse
+    # A record is no reason to raise the format, which older releases would refuse.
+    version = LEVERS_FORMAT if plan.rerun or plan.merged else bundle.manifest.format_version
+    if version < SAMPLING_FORMAT and not plan.options:
+        evidence = {}
+    levers = by_lever(plan) if version >= LEVERS_FORMAT and not settings.generation else {}
 
     policy = bench.policy(plan)
     policy_file = store.put(bundle.folder, f"policy.{settings.backend}.*.json", policy)
@@ -68,6 +71,7 @@ def calibrate_on(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certi
             served_ms=ms[plan],
             reference_ms=ms[ORIGINAL],
             no_exit_ms=ms[plan.without_exits],
+            by_lever={lever: ms[each] for lever, each in levers.items()},
         ),
         artifacts=artifacts(bundle, policy_file, policy.graphs),
         canaries=canaries.record(bench.pipeline(policy), bundle.info.pairs, settings.backend),
@@ -100,7 +104,7 @@ def _fastest(
     safer = {*passed, ORIGINAL} if "fp32" in settings.precisions else {*passed}
     while left:
         plan = left.pop()
-        ms = tune.clock(by_lever(plan), "Timing the result")
+        ms = tune.clock([ORIGINAL, *by_lever(plan).values()], "Timing the result")
         if any(ms[each] <= ms[plan] for each in ms if each != plan and each in safer):
             # By the search's estimates, its stricter exits are slower still.
             left = [x for x in left if not x.exits or x.without_exits != plan.without_exits]
@@ -111,7 +115,16 @@ def _fastest(
     return ORIGINAL, test.run(ORIGINAL), tune.clock([ORIGINAL], "Timing the result")
 
 
-def by_lever(plan: Plan) -> list[Plan]:
-    """From the original to the plan, with one more lever at each step."""
-    steps = ORIGINAL, replace(plan.without_exits, screen=False), plan.without_exits, plan
-    return list(dict.fromkeys(steps))
+def by_lever(plan: Plan) -> dict[str, Plan]:
+    """From the original to the plan, with one more of its levers at each step."""
+    base = plan.without_exits
+    steps = {
+        "precision": replace(base, screen=False, weights=UNPRUNED, merged=None),
+        "pruning": replace(base, screen=False, merged=None),
+        "merging": replace(base, screen=False),
+        "screen": base,
+        "exits": replace(plan, rerun=None),
+        "rerun": plan,
+    }
+    before = [ORIGINAL, *steps.values()]
+    return {lever: x for (lever, x), last in zip(steps.items(), before, strict=False) if x != last}

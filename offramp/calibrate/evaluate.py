@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from offramp.calibrate.check import Check, Judged, monitored
+from offramp.calibrate.encoder.backbones import Backbones, plan_of
 from offramp.calibrate.encoder.classes import class_losses
 from offramp.calibrate.encoder.judge import Judge, depths_of, logits_of
 from offramp.calibrate.generation.evaluate import TextEvaluation, evaluate_texts
 from offramp.calibrate.losses import differs
+from offramp.calibrate.plan import ORIGINAL
 from offramp.calibrate.pvalues import binomial_interval, mean_interval
 from offramp.calibrate.sample import Sample
 from offramp.data.formats import rereadable
@@ -19,7 +21,6 @@ from offramp.data.ledger import Ledger
 from offramp.data.rows import Row, Source, read_rows
 from offramp.data.units import SEED
 from offramp.graphs.flops import original_flops, served_flops
-from offramp.graphs.spec import EncoderSpec, ExitHeads
 from offramp.progress import bar
 from offramp.runtime import canaries
 from offramp.runtime.backends import BACKENDS, CPU
@@ -34,7 +35,7 @@ from offramp.runtime.pipelines import require_count, thread_count
 from offramp.runtime.schema import Document
 from offramp.runtime.targets import as_served
 from offramp.runtime.tasks import TASKS, scores_of
-from offramp.runtime.tracker import outcomes
+from offramp.runtime.tracker import last_rows, outcomes
 
 CONFIDENCE = 0.95
 CHUNK = 256
@@ -60,6 +61,7 @@ class Evaluation(Document):
     num_layers: int
     mean_depth: float
     exits: dict[int, int]  # rows by exit layer
+    reruns: int  # inputs that ended in doubt, and were run again
     flops_saved: float
     truncated: int
     seen: int  # rows that the bundle was fitted or calibrated on
@@ -105,8 +107,7 @@ def _evaluate_encoder(
 ) -> Evaluation:
     """It reads all that it needs of the bundle first, since a writer may replace that meanwhile."""
     info, (policy, certificate) = bundle.info, bundle.target(backend)
-    ledger, heads = bundle.read(bundle.manifest.ledger, Ledger), bundle.read(info.heads, ExitHeads)
-    spec = bundle.read(bundle.manifest.specs["fp32"], EncoderSpec)
+    ledger, backbones = bundle.read(bundle.manifest.ledger, Ledger), Backbones(bundle)
     loss = certified_loss(info.task, certificate, distance)
     gold = gold_scores(rows, info.task, info.labels) if TASKS[info.task].labelled else None
     if check and loss.name != certificate.loss:
@@ -137,9 +138,11 @@ def _evaluate_encoder(
             counted = counted[~np.isnan(gold[:, 0]) & ~differs(info.task, original, gold)]
     judged = [Judged(rows[i], run.losses[i], labels[i]) for i in counted.tolist()]
     changed = int(np.count_nonzero(losses))
-    live = {n: head for n, head in heads.heads.items() if n in certificate.exits}
     with bundle.using_specs():
-        saved = 1 - served_flops(spec, live, lengths, depths) / original_flops(spec, lengths)
+        plan, spec, again = plan_of(policy), backbones.spec(ORIGINAL), np.array(run.rerun_lengths)
+        flops = served_flops(backbones.spec(plan), backbones.heads(plan), lengths, depths)
+        flops += served_flops(spec, {}, again, np.full(len(again), info.num_layers))
+        saved = 1 - flops / original_flops(spec, lengths)
     return Evaluation(
         rows=len(rows),
         loss=loss.name,
@@ -154,7 +157,8 @@ def _evaluate_encoder(
         comparable=certificate.bounds_row_mean and loss.name == certificate.loss,
         num_layers=info.num_layers,
         mean_depth=float(depths.mean()),
-        exits={depth: int((depths == depth).sum()) for depth in (*live, info.num_layers)},
+        exits={depth: int((depths == depth).sum()) for depth in (*plan.depths, info.num_layers)},
+        reruns=run.reruns,
         flops_saved=saved,
         truncated=run.truncated,
         seen=ledger.count_seen(rows),
@@ -171,6 +175,8 @@ class _Run:
     depths: list[int] = field(default_factory=list)
     served: list[Array] = field(default_factory=list)  # logits, where there are labels to judge
     original: list[Array] = field(default_factory=list)
+    rerun_lengths: list[int] = field(default_factory=list)
+    reruns: int = 0
     truncated: int = 0
 
 
@@ -187,6 +193,10 @@ def _run_both(
             run.losses += Judge(task, loss, items, theirs).losses(ours).tolist()
             run.lengths += [len(row.ids) for item in items for row in item.rows]
             run.depths += depths_of(ours).tolist()
+            for item, outcome in zip(items, ours, strict=True):
+                again = last_rows(outcome, task.info.num_layers) if outcome.rerun else []
+                run.rerun_lengths += [len(item.rows[row].ids) for row in again]
+                run.reruns += outcome.rerun
             run.truncated += sum(item.truncated for item in items)
             if task.labelled:
                 run.served += list(logits_of(ours))

@@ -6,6 +6,7 @@ from typing import Any
 
 from offramp import store
 from offramp.calibrate.calibration import calibrate_on
+from offramp.calibrate.float_levels import with_float_levels
 from offramp.calibrate.gpu_graphs import with_references
 from offramp.calibrate.settings import Settings
 from offramp.calibrate.target import served_or_newest
@@ -14,7 +15,7 @@ from offramp.data.ledger import Ledger
 from offramp.data.rows import Row, Source, read_rows
 from offramp.data.splits import MOST, MOST_DECODED, Splits, split
 from offramp.runtime.backends import BACKENDS
-from offramp.runtime.bundle import AnyBundle, open_bundle, read_manifest
+from offramp.runtime.bundle import AnyBundle, Bundle, open_bundle, read_manifest
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.losses import certified_name
@@ -90,6 +91,9 @@ def make_splits(
 def certify_bundle(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certificate:
     try:
         bundle = with_references(bundle)
+        prunes = "pruning" not in settings.without and settings.method == "ltt"
+        if isinstance(bundle, Bundle) and prunes and "int8" not in settings.precisions:
+            bundle = with_float_levels(bundle)
         if not BACKENDS[settings.backend].checked_at_export:
             full_model(bundle, settings.backend, thread_count(settings.threads))  # checks itself
         return calibrate_on(bundle, splits, settings)

@@ -1,8 +1,10 @@
 """A plan: everything about how a bundle is served that calibration chooses."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
+
+from offramp.runtime.schema import UNPRUNED
 
 Exits = Mapping[int, float]  # threshold by depth, shallowest first
 
@@ -15,6 +17,9 @@ class Plan:
     exits: tuple[tuple[int, float], ...] = ()  # depths and thresholds, shallowest first
     # By name, the layers at which a lever changes the spec. See `levers.applied`.
     options: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    weights: str = UNPRUNED  # or the name of one of the bundle's pruned levels
+    merged: int | None = None  # tokens a layer
+    rerun: tuple[str, float] | None = None  # its precision, and the gap below which it happens
     # The rest are a generator's.
     encoder_precision: str = "fp32"
     screen: bool = False
@@ -36,7 +41,13 @@ class Plan:
 
     @property
     def without_exits(self) -> Self:
-        return self.with_exits({})
+        """And without the rerun, which is chosen after them."""
+        return replace(self.with_exits({}), rerun=None)
+
+    @property
+    def backbone(self) -> Hashable:
+        """What the plans of one path share."""
+        return self.number_format, self.options, self.weights, self.merged, self.rerun
 
     def with_exits(
         self, exits: Exits, measure: str | None = None, decay: float | None = None
@@ -46,12 +57,16 @@ class Plan:
     def __str__(self) -> str:
         parts = [self.precision]
         parts += [f"{name} {list(layers)}" for name, layers in self.options]
+        parts += [self.weights] * (self.weights != UNPRUNED)
+        parts += [f"merging {self.merged} tokens a layer"] * bool(self.merged)
         parts += [f"{self.encoder_precision} encoder"] * (self.encoder_precision != "fp32")
         parts += ["screen"] * self.screen
         if self.exits:
             decay = "" if self.decay is None else " with decay"
             above = f"{self.measure or 'confidence'} above {self.exits[0][1]:.6g}{decay}"
             parts += [f"{above} at {list(self.depths)}"]
+        if self.rerun:
+            parts += ["rerun in {} below a gap of {:.3g}".format(*self.rerun)]
         return ", ".join(parts)
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import product
+from itertools import combinations_with_replacement
 
 import numpy as np
 
@@ -11,10 +11,9 @@ from offramp.calibrate.levers import levers_for
 from offramp.calibrate.paths import Path, frontier, shortened
 from offramp.calibrate.plan import ORIGINAL, Estimate
 from offramp.calibrate.power import Power
-from offramp.runtime.engine import Array
 
 PARTS = 10  # δ is divided in tenths
-TRUST = 0.98  # that the tune rows tell the truth about a path: they may come from another file
+MOST_PATHS = 6
 
 
 def estimates(power: Power) -> list[Estimate]:
@@ -32,16 +31,22 @@ def paths(found: Sequence[Estimate], power: Power) -> list[Path]:
     """
     tune, backbones = power.tune, defaultdict(list)
     for each in found:
-        backbones[each.plan.number_format, each.plan.options].append(each)
+        backbones[each.plan.backbone].append(each)
     # The original is no rival where the user asked for another precision.
     to_beat = 1.0 if "fp32" in tune.settings.precisions else np.inf
     steps = [frontier(own, tune.least_gain, to_beat) for own in backbones.values()]
     if not tune.replays:
         steps = [shortened(own, tune.settings.tolerance, power.aim()) for own in steps]
-    steps = [own for own in steps if own]
+    steps = _likeliest([own for own in steps if own], power)
     levels, _ = divided(steps, power)
     chosen = [Path(own, level) for own, level in zip(steps, levels, strict=True) if level]
     return sorted(chosen, key=lambda path: (-path.level, path.steps[-1].time))
+
+
+def _likeliest(steps: list[list[Estimate]], power: Power) -> list[list[Estimate]]:
+    """The two finest backbones, which the others fall back on, and the most promising of those."""
+    ranked = sorted(steps[2:], key=lambda own: power.expected_time(own, 1.0))
+    return steps[:2] + ranked[: MOST_PATHS - 2]
 
 
 def divided(steps: Sequence[Sequence[Estimate]], power: Power) -> tuple[list[Fraction], float]:
@@ -51,19 +56,13 @@ def divided(steps: Sequence[Sequence[Estimate]], power: Power) -> tuple[list[Fra
     levels = [power.tune.settings.delta * Fraction(n, PARTS) for n in range(PARTS + 1)]
     times = np.unique([each.time for own in steps for each in own])
     times = np.r_[times, max(1.0, 2 * times[-1] - 1)]  # the last is for the fallback
-    slower = [[_slower(own, power, level, times[:-1]) for level in levels] for own in steps]
+    slower = [[power.slower(own, level, times[:-1]) for level in levels] for own in steps]
 
     def expected(parts: tuple[int, ...]) -> float:
         on_all = np.prod([own[n] for own, n in zip(slower, parts, strict=True)], axis=0)
         return float(times[0] + np.diff(times) @ on_all)
 
-    divisions = (x for x in product(range(PARTS + 1), repeat=len(steps)) if sum(x) == PARTS)
+    dealt = combinations_with_replacement(range(len(steps)), PARTS)
+    divisions = sorted(tuple(map(each.count, range(len(steps)))) for each in dealt)
     best = min(divisions, key=lambda parts: (round(expected(parts), 6), -max(parts)))
     return [levels[n] for n in best], expected(best)
-
-
-def _slower(steps: Sequence[Estimate], power: Power, level: Fraction, times: Array) -> Array:
-    """For each of `times`, the chance that nothing so fast passes on this path."""
-    reached = TRUST * np.minimum.accumulate(power.chances([each.loss for each in steps], level))
-    first_as_fast = (np.array([each.time for each in steps]) > times[:, None]).sum(1)
-    return np.asarray(1 - np.r_[reached, 0][first_as_fast])

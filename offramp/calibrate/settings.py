@@ -19,7 +19,8 @@ from offramp.runtime.tasks import TASKS, Task
 METHODS = ("ltt", "shared", "independent")
 CONSISTENCIES = ("textual", "risk")
 BOUNDS = ("betting", "hoeffding")
-OPTIONAL_LEVERS = ("exits", "screen")  # those of `levers.LEVERS` that `--without` may name
+# Those of `levers.LEVERS` that `--without` may name.
+OPTIONAL_LEVERS = ("exits", "pruning", "rerun", "merging", "screen")
 GROUP_LOSSES = ("mean", "worst")
 CALM_TEMPERATURE = 4.0
 FOR_GENERATION = ("consistency", "bound", "decay", "no_screen")

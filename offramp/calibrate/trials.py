@@ -20,6 +20,7 @@ class Run(NamedTuple):
     losses: Array  # by row
     depths: Array  # of everything that can leave: rows of tokens, or generated tokens
     batch_dependent: bool = False
+    reruns: int = 0  # inputs that were run again
 
 
 class Served(NamedTuple):

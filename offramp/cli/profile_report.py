@@ -19,6 +19,8 @@ def describe_profile(found: Profile) -> str:
         *map(_run, found.runs),
         _columns([["", "load, s", "loaded, MB", "peak, MB"], *footprints]),
         "Exits\n" + table(exit_bars(found.exits)),
+        f"{found.reruns:,} of {found.rows:,} rows ended in doubt, and were run again."
+        * bool(found.reruns),
         "\n".join(found.notes),
     ]
     return printable("\n\n".join(filter(None, parts)), kept="\n")

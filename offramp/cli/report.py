@@ -8,7 +8,8 @@ from offramp.cli.layout import exit_bars, exits_after, table, verdict
 from offramp.runtime.bundle import AnyBundle, GeneratorBundle
 from offramp.runtime.certificate import MORE_ROWS, Certificate
 from offramp.runtime.errors import printable
-from offramp.runtime.schema import ModelInfo, Policy
+from offramp.runtime.loop import ALWAYS
+from offramp.runtime.schema import UNPRUNED, ModelInfo, Policy
 from offramp.runtime.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def _model(info: ModelInfo) -> list[tuple[str, str]]:
             else "images",
         ),
         ("Parity", f"logits within {info.parity_error:.1g} of transformers at export"),
+        *[("Pruned", ", ".join(info.pruned))] * bool(info.pruned),
     ]
 
 
@@ -58,18 +60,8 @@ def describe_target(bundle: AnyBundle, backend: str) -> str:
         serves, split = text_report.target(bundle, backend)
         gain, each, observed = gain + split, "token", f"mean loss {certificate.observed_loss:.4f}"
     else:
-        exits = "no exits"
-        if certificate.exits:
-            exits = exits_after(certificate.exits) + (
-                "" if TASKS[bundle.info.task].row_groups else f" ({policy.measure})"
-            )
-        if certificate.exits and policy.precision != "fp32":
-            gain += (
-                f", {speed.no_exit_ms / speed.served_ms:.2f}x over {policy.precision} with no exits"
-            )
-        options = policy.options if isinstance(policy, Policy) else {}
-        changed = (f"{lever} {', '.join(map(str, at))}" for lever, at in options.items())
-        serves = f"{policy.precision}{''.join(f' ({x})' for x in changed)} on {backend}, {exits}"
+        assert isinstance(policy, Policy)
+        serves, gain = _serves(bundle.info, policy, certificate), gain + _split(certificate)
         each, observed = "row", f"{certificate.observed_loss:.2%} differed"
         if certificate.test not in (None, "binomial"):  # a graded loss, or the means of groups
             observed = f"mean loss {certificate.observed_loss:.4f}"
@@ -96,6 +88,33 @@ def describe_target(bundle: AnyBundle, backend: str) -> str:
         *(("Warning", note) for note in certificate.notes),
     ]
     return f"{printable(certificate.promise)}\n{table(lines)}"
+
+
+def _serves(info: ModelInfo, policy: Policy, certificate: Certificate) -> str:
+    changed = (f" ({lever} {', '.join(map(str, at))})" for lever, at in policy.options.items())
+    parts = [f"{policy.precision}{''.join(changed)} on {certificate.backend}"]
+    parts += [policy.weights] * (policy.weights != UNPRUNED)
+    parts += [f"{policy.merged} tokens merged a layer"] * bool(policy.merged)
+    if not certificate.exits:
+        parts.append("no exits")
+    elif policy.stages[0].threshold == ALWAYS:
+        parts.append(f"every row leaves after layer {certificate.exits[0]}")
+    else:
+        measure = "" if TASKS[info.task].row_groups else f" ({policy.measure})"
+        parts.append(exits_after(certificate.exits) + measure)
+    if policy.rerun:
+        parts.append(f"{certificate.rerun_share or 0:.1%} rerun in {policy.rerun.precision}")
+    return ", ".join(parts)
+
+
+def _split(certificate: Certificate) -> str:
+    """What each lever adds. A bundle below format 6 records that of its exits alone."""
+    speed, precision = certificate.speed, certificate.precision
+    if len(speed.gains) > 1:
+        return ": " + ", ".join(f"{lever} {gain:.2f}x" for lever, gain in speed.gains.items())
+    if certificate.exits and precision != "fp32":
+        return f", {speed.no_exit_ms / speed.served_ms:.2f}x over {precision} with no exits"
+    return ""
 
 
 def _tested(certificate: Certificate) -> Iterator[tuple[str, str]]:
@@ -162,6 +181,7 @@ def _labels(found: "Evaluation") -> list[tuple[str, str]]:
             f"{found.interval_confidence:.0%} interval {low:.2%} to {high:.2%}), {standing}",
         ),
         ("Mean depth", f"{found.mean_depth:.2f} of {found.num_layers} layers"),
+        *[("Rerun", f"{found.reruns:,} of {found.rows:,} {unit}")] * bool(found.reruns),
         ("FLOPs saved", f"{found.flops_saved:.1%}"),
     ]
     if quality := found.quality:

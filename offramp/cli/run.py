@@ -89,5 +89,8 @@ def _by_pair(answered: Iterator[tuple[Row, Any]]) -> Iterator[tuple[Any, dict[st
                 "score": found.scores[index],
                 "exit_layer": found.exit_layers[index],
             }
-            lines[place] = name, fields | ({"truncated": True} if found.truncated else {})
+            lines[place] = (
+                name,
+                fields | {x: True for x in ("truncated", "rerun") if getattr(found, x)},
+            )
     return (lines[place] for place in range(len(lines)))

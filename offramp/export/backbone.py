@@ -7,7 +7,7 @@ from typing import Any
 
 from offramp import store
 from offramp.export.families import FAMILIES, Mapper
-from offramp.export.int8 import fit_int8
+from offramp.export.int8 import fit_int8, passing_engine
 from offramp.graphs.spec import EncoderSpec
 from offramp.graphs.stages import classifier_graph, last_stage, layer_graph
 from offramp.graphs.weights import WeightStore
@@ -22,16 +22,34 @@ from offramp.runtime.tokenizer import Tokens
 @dataclass(frozen=True)
 class Backbone:
     folder: Path
-    spec: EncoderSpec  # in fp32
+    specs: dict[str, EncoderSpec]  # by precision
     spec_files: dict[str, str]
     threads: int
 
+    @property
+    def spec(self) -> EncoderSpec:
+        return self.specs["fp32"]
+
     def with_int8(self, sample: Iterable[Tokens]) -> "Backbone":
         spec = fit_int8(self.spec, self.folder, sample, self.threads)
-        return replace(self, spec_files=self.spec_files | _write(self.folder, "int8", spec))
+        files = self.spec_files | _write(self.folder, "int8", spec)
+        return replace(self, specs=self.specs | {"int8": spec}, spec_files=files)
 
     def layer(self, depth: int, precision: str) -> Engine:
-        return self._open(_layer_name(depth, precision))
+        return self._open(layer_name(depth, precision))
+
+    def stages(self, precision: str) -> list[Engine]:
+        return self.stages_of(self.specs[precision])
+
+    def stages_of(self, spec: EncoderSpec) -> list[Engine]:
+        """An engine for each layer. The last ends in the classifier."""
+        count = len(spec.layers)
+        graphs = [*(layer_graph(spec, n) for n in range(1, count)), last_stage(spec, count - 1)]
+        return list(map(self.engine, graphs))
+
+    def engine(self, graph: bytes) -> Engine:
+        """For a graph that the bundle does not keep."""
+        return passing_engine(self.folder, graph, self.threads)
 
     def classifier(self) -> Engine:
         return self._open(head_name(len(self.spec.layers)))
@@ -54,13 +72,13 @@ def write_backbone(model: Any, folder: Path, threads: int, processor: Any = None
         model, Mapper(WeightStore(folder, "weights.fp32"), processor)
     )
     store.put(folder, head_name(len(fp32.layers)), classifier_graph(fp32))
-    return Backbone(folder, fp32, _write(folder, "fp32", fp32), threads)
+    return Backbone(folder, {"fp32": fp32}, _write(folder, "fp32", fp32), threads)
 
 
 def _write(folder: Path, precision: str, spec: EncoderSpec) -> dict[str, str]:
     store.put(folder, _whole_name(precision), last_stage(spec, 0))
     for depth in range(1, len(spec.layers) + 1):
-        store.put(folder, _layer_name(depth, precision), layer_graph(spec, depth))
+        store.put(folder, layer_name(depth, precision), layer_graph(spec, depth))
     return {precision: store.put(folder, f"spec.{precision}.json", spec)}
 
 
@@ -68,7 +86,7 @@ def head_name(depth: int) -> str:
     return f"head_{depth:02}.onnx"
 
 
-def _layer_name(depth: int, precision: str) -> str:
+def layer_name(depth: int, precision: str) -> str:
     return f"layer_{depth:02}.{precision}.onnx"
 
 

@@ -4,64 +4,65 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from offramp.data.rows import Row
 from offramp.data.units import SEED
 from offramp.export.backbone import Backbone
+from offramp.export.states import BYTES, StateFile
 from offramp.graphs.flops import original_flops
+from offramp.graphs.spec import EncoderSpec
 from offramp.progress import bar
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.inputs import Query, Text
-from offramp.runtime.loop import Chain
-from offramp.runtime.tasks import Task
+from offramp.runtime.tasks import Item, Task
 from offramp.runtime.tokenizer import Tokens
 
-MOST_TOKENS = 600_000  # of real rows
+MOST_TOKENS = 600_000
+MOST_BYTES = 3 << 30  # of their states, which lie on disk while the heads are trained
 # Splices fill what the real rows leave of this much work: 300,000 tokens of a DistilBERT.
 FLOPS_BUDGET = 2.6e13
 MOST_SPLICES_A_ROW = 6
 HELD_BACK = 0.15  # from the predictors, so that the confidences learn from unseen mistakes
 CLOSE_ENOUGH = 0.05  # int8's mean error over the logits' spread, for it to stand in for fp32
+PROBED_TOKENS, PROBED_ROWS = 2_000, (12, 64)  # that show whether it does
 BATCH_SIZE = 16
 
 
 @dataclass(frozen=True)
 class Examples:
     rows: list[Tokens]  # the real ones first
-    logits: Array  # as `Answers` has them
-    num_real: int
-    num_inputs: int  # that the real rows came from
+    items: list[Item]  # that the real rows came from
     owners: Array  # [rows]: the number of each one's input. A splice is an input of its own.
     held_back: Array  # [rows]
-    precision: str  # the fastest whose states are like the original's
+    logits: Array  # the model's own, as `Answers` has them
+    states: StateFile
+
+    @property
+    def num_real(self) -> int:
+        return sum(len(item.rows) for item in self.items)
 
 
-def make_examples(backbone: Backbone, task: Task, given: Sequence[Row]) -> Examples:
-    """`given` come shuffled, and only the first `num_inputs` are used."""
-    items, tokens = [], 0
+def make_examples(
+    backbone: Backbone, task: Task, given: Sequence[Row], file: IO[bytes]
+) -> Examples:
+    """`given` come shuffled, and only the first are used. `file` takes the states."""
+    spec, items, tokens = backbone.spec, [], 0
+    _, most = token_limits(spec, np.ones(1, int))
     for row in given:
         items.append(task.encode(row.input, row.where))
-        if (tokens := tokens + sum(len(each.ids) for each in items[-1].rows)) > MOST_TOKENS:
+        if (tokens := tokens + sum(len(each.ids) for each in items[-1].rows)) > most:
             break
     cut = min(round(len(items) * (1 - HELD_BACK)), len(items) - 1)
     parts = slice(cut), slice(cut, len(items))
     seen, unseen = ([row for item in items[part] for row in item.rows] for part in parts)
-    logits = _run(
-        backbone.whole("fp32"), real := seen + unseen, "Running the model on the fit rows"
-    )
-    if not np.isfinite(flat := np.vstack(list(logits))).all():
-        raise OfframpError("the model's own outputs are not finite on some rows")
-    probe = np.vstack(list(backbone.whole("int8").run(real[:64], BATCH_SIZE).logits))
-    close = np.abs(probe - flat[: len(probe)]).mean() < CLOSE_ENOUGH * flat.std(0).mean()
-    precision = "int8" if close else "fp32"
 
+    real = seen + unseen
     lengths = np.array([len(row.ids) for row in real])
-    spare = tokens * (FLOPS_BUDGET / original_flops(backbone.spec, lengths) - 1)
-    spare, rng = min(spare, MOST_TOKENS - tokens), random.Random(SEED)
+    spare, rng = token_limits(spec, lengths)[0] - tokens, random.Random(SEED)
     made = [
         _take(
             _mixed(task, [row.input for row in given[part]], rows, rng),
@@ -70,13 +71,36 @@ def make_examples(backbone: Backbone, task: Task, given: Sequence[Row]) -> Examp
         )
         for part, rows in zip(parts, (seen, unseen), strict=True)
     ]
-    if spliced := made[0] + made[1]:
-        more = _run(backbone.whole(precision), spliced, "Running it on spliced rows")
-        logits = np.concatenate([logits, more])
+    rows = real + made[0] + made[1]
+    stages = backbone.stages(_fastest_alike(backbone, real[: _probed(lengths)]))
+    states = StateFile(file, rows, spec.hidden_size)
+    with bar("Running the model on the fit rows and their splices", len(rows)) as progress:
+        logits = states.record(stages, progress.update)
+    if not np.isfinite(np.vstack(list(logits))).all():
+        raise OfframpError("the model's own outputs are not finite on some rows")
     held_back = np.repeat([False, True] * 2, [len(x) for x in (seen, unseen, *made)])
-    sizes = [len(item.rows) for item in items] + [1] * len(spliced)
+    sizes = [len(item.rows) for item in items] + [1] * (len(rows) - len(real))
     owners = np.repeat(np.arange(len(sizes)), sizes)
-    return Examples(real + spliced, logits, len(real), len(items), owners, held_back, precision)
+    return Examples(rows, items, owners, held_back, logits, states)
+
+
+def token_limits(spec: EncoderSpec, lengths: Array) -> tuple[float, int]:
+    """For rows of such lengths: the tokens that splices fill up to, and the most of real rows."""
+    most = min(MOST_TOKENS, MOST_BYTES // (BYTES * spec.hidden_size * len(spec.layers)))
+    return min(lengths.sum() * FLOPS_BUDGET / original_flops(spec, lengths), most), most
+
+
+def _probed(lengths: Array) -> int:
+    return int(np.clip(np.searchsorted(lengths.cumsum(), PROBED_TOKENS), *PROBED_ROWS))
+
+
+def _fastest_alike(backbone: Backbone, rows: Sequence[Tokens]) -> str:
+    """The fastest precision whose outputs are like the original's."""
+    exact, rounded = (
+        np.vstack(list(backbone.whole(precision).run(rows, BATCH_SIZE).logits))
+        for precision in ("fp32", "int8")
+    )
+    return "int8" if np.abs(rounded - exact).mean() < CLOSE_ENOUGH * exact.std(0).mean() else "fp32"
 
 
 def _mixed(
@@ -127,8 +151,3 @@ def _take(rows: Iterable[Tokens], most_rows: int, most_tokens: float) -> list[To
             break
         taken.append(row)
     return taken
-
-
-def _run(chain: Chain, rows: Sequence[Tokens], step: str) -> Array:
-    with bar(step, len(rows)) as progress:
-        return chain.run(rows, BATCH_SIZE, progress.update).logits

@@ -1,8 +1,7 @@
 """Trains an exit head after every layer but the last, and stores it."""
 
-import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,44 +11,57 @@ from offramp.calibrate.losses import differs
 from offramp.data.units import SEED
 from offramp.export.backbone import Backbone
 from offramp.export.confidence import Meta, fit_temperature, meta_features, train_meta
-from offramp.export.examples import Examples
 from offramp.export.openmp import small_steps
-from offramp.export.predictor import Predictor, rows_trained, train_predictor
-from offramp.export.states import StateFile
+from offramp.export.predictor import Predictor, train_predictor
+from offramp.export.states import StateFile, States
 from offramp.export.teacher import Teacher
 from offramp.graphs.spec import ExitHead, Kernel, Linear, Mlp, Weight
 from offramp.graphs.weights import WeightStore, read_weight
 from offramp.progress import bar
+from offramp.runtime.engine import Array
 from offramp.runtime.tasks import TASKS, scores_of
 
 MOST_META_ROWS = 20_000
 
 
+class Trained(NamedTuple):
+    """By the depth that they read."""
+
+    heads: dict[int, ExitHead]
+    predictors: dict[int, Predictor]
+
+
 @small_steps()
-def train_heads(backbone: Backbone, examples: Examples, teacher: Teacher) -> dict[int, ExitHead]:
+def train_heads(
+    backbone: Backbone,
+    file: StateFile,
+    held_back: Array,
+    teacher: Teacher,
+    stem: str = "weights.heads",
+    starts: Mapping[int, Predictor] | None = None,
+) -> Trained:
+    """`starts` are the original's, where the states are a pruned copy's."""
     spec, depths = backbone.spec, range(1, len(backbone.spec.layers))
-    weights = WeightStore(backbone.folder, "weights.heads")
-    seen, unseen = np.flatnonzero(~examples.held_back), np.flatnonzero(examples.held_back)
+    weights, norm = WeightStore(backbone.folder, stem), final_norm(backbone)
+    seen, unseen = np.flatnonzero(~held_back), np.flatnonzero(held_back)
     own = _own_classifier(backbone) if TASKS[teacher.task].kind == "images" else None
-    heads = {}
+    found = Trained({}, {})
     with (
-        tempfile.TemporaryFile(dir=backbone.folder) as file,  # not /tmp, which may be memory
         torch.random.fork_rng(devices=[]),
-        ExitStack() as stack,
+        bar("Training exit heads", len(depths), "head") as progress,
     ):
         torch.manual_seed(SEED)
-        states = StateFile(file, examples.rows, spec.hidden_size, _final_norm(backbone))
-        rows = len(depths) * (len(examples.rows) + rows_trained(states, seen))
-        progress = stack.enter_context(bar("Training exit heads", rows))
         for depth in depths:
-            states.advance(backbone.layer(depth, examples.precision), progress.update)
-            predictor = train_predictor(states, seen, unseen, teacher, own, progress.update)
+            states, start = States(file, depth, norm), starts[depth] if starts else None
+            predictor = train_predictor(states, seen, unseen, teacher, own, start)
             state, logits = predictor.on_all(states, unseen)
             logits, wanted = (teacher.choices(x, unseen) for x in (logits, teacher.wanted(unseen)))
             meta = None if TASKS[teacher.task].row_groups else _meta(state, logits, wanted, teacher)
             head = store_head(predictor, meta, fit_temperature(logits, wanted, teacher), weights)
-            heads[depth] = head.model_copy(update={"norm": spec.final_norm})
-    return heads
+            found.heads[depth] = head.model_copy(update={"norm": spec.final_norm})
+            found.predictors[depth] = predictor
+            progress.update()
+    return found
 
 
 def store_head(
@@ -90,7 +102,7 @@ def _meta(state: Tensor, logits: Tensor, wanted: Tensor, teacher: Teacher) -> Me
     return train_meta(meta_features(state, logits, teacher), same, teacher)
 
 
-def _final_norm(backbone: Backbone) -> Callable[[Tensor], Tensor]:
+def final_norm(backbone: Backbone) -> Callable[[Tensor], Tensor]:
     if (norm := backbone.spec.final_norm) is None:
         return lambda x: x
     weight, bias = (_tensor(backbone, each) for each in (norm.weight, norm.bias))

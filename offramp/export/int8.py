@@ -4,16 +4,16 @@ Embeddings, norms and the classifier stay shared, in fp32.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from offramp import store
 from offramp.export.rounding import Steps, plain, rounded, smoothed
-from offramp.graphs.spec import EncoderSpec, Layer, Linear
+from offramp.graphs.spec import EncoderSpec, Layer, Linear, with_maps
 from offramp.graphs.stages import tapped_graph
 from offramp.graphs.weights import WeightStore, read_weight
 from offramp.progress import bar
@@ -27,12 +27,16 @@ SAMPLE_TOKENS = 6_000
 BATCH_SIZE = 64
 
 
+# After a norm, a few channels are many times the size of the others. After an activation, large
+# values are rare, and few lie below zero.
+Kind = Literal["plain", "normed", "activated"]
+
+
 class Operand(NamedTuple):
     """A value inside a layer."""
 
     readers: tuple[Linear, ...]
-    normed: bool = False  # a norm gives a few channels many times the size of the others
-    activated: bool = False  # so it has rare large values, and few below zero
+    kind: Kind
 
 
 def fit_int8(spec: EncoderSpec, folder: Path, rows: Iterable[Tokens], threads: int) -> EncoderSpec:
@@ -44,17 +48,30 @@ def fit_int8(spec: EncoderSpec, folder: Path, rows: Iterable[Tokens], threads: i
         for depth, layer in enumerate(spec.layers, 1):
             operands, uses = _operands(layer), spec.layers.count(layer)  # ALBERT's layers are one
             graph = tapped_graph(spec, depth, [each.readers[0] for each in operands])
-            engine = CpuEngine(path := folder / store.put(folder, "tapped.onnx", graph), threads)
-            path.unlink()
+            engine = passing_engine(folder, graph, threads)
             for state in states:
                 state["hidden"], *values = engine.run(state).values()
                 for operand, value in zip(operands, values, strict=True):
                     seen[operand].append(value[depth % uses :: uses].copy())
             if layer not in spec.layers[depth:]:
                 for operand in operands:
-                    maps |= _maps(operand, np.concatenate(seen.pop(operand)), folder, weights)
+                    exact = [
+                        (read_weight(folder, x.weight), read_weight(folder, x.bias))
+                        for x in operand.readers
+                    ]
+                    found = int8_maps(
+                        np.concatenate(seen.pop(operand)), operand.kind, exact, weights
+                    )
+                    maps |= zip(operand.readers, found, strict=True)
             progress.update()
-    return spec.model_copy(update={"layers": tuple(_with(x, maps) for x in spec.layers)})
+    return with_maps(spec, maps.__getitem__)
+
+
+def passing_engine(folder: Path, graph: bytes, threads: int) -> CpuEngine:
+    """A graph must lie beside its weights while it is loaded, and no longer."""
+    engine = CpuEngine(path := folder / store.put(folder, "passing.onnx", graph), threads)
+    path.unlink()
+    return engine
 
 
 def _sample(rows: Iterable[Tokens]) -> Iterator[Tokens]:
@@ -68,43 +85,36 @@ def _sample(rows: Iterable[Tokens]) -> Iterator[Tokens]:
 def _operands(layer: Layer) -> list[Operand]:
     attention, mlp = layer.attention, layer.mlp
     return [
-        Operand((attention.query, attention.key, attention.value), normed=True),
-        Operand((attention.output,)),
-        Operand((mlp.up, mlp.gate) if mlp.gate else (mlp.up,), normed=True),
-        Operand((mlp.down,), activated=True),
+        Operand((attention.query, attention.key, attention.value), "normed"),
+        Operand((attention.output,), "plain"),
+        Operand((mlp.up, mlp.gate) if mlp.gate else (mlp.up,), "normed"),
+        Operand((mlp.down,), "activated"),
     ]
 
 
-def _maps(
-    operand: Operand, sample: Array, folder: Path, weights: WeightStore
-) -> dict[Linear, Linear]:
+def int8_maps(
+    sample: Array, kind: Kind, exact: Sequence[tuple[Array, Array]], weights: WeightStore
+) -> list[Linear]:
+    """Rounds and stores maps that read one operand. `exact` has each one's weight and bias."""
     if not np.isfinite(sample).all():
         raise OfframpError("the model's own outputs are not finite on some rows")
-    matrices = [read_weight(folder, each.weight) for each in operand.readers]
+    matrices, biases = zip(*exact, strict=True)
     x, weight, stored = torch.from_numpy(sample), torch.from_numpy(np.hstack(matrices)), None
-    if operand.activated:
+    if kind == "activated":
         factor, step = Steps(None, None)
     else:
-        factor, step = smoothed(x, weight) if operand.normed else plain(x)
+        factor, step = smoothed(x, weight) if kind == "normed" else plain(x)
     if factor is not None:
         x, weight, stored = x * factor, weight / factor[:, None], weights.add(factor.numpy())
     ends = np.cumsum([matrix.shape[1] for matrix in matrices])[:-1]
     parts = (np.split(each.numpy(), ends, axis=-1) for each in rounded(x, weight))
-    return {
-        fp32: Linear(
+    return [
+        Linear(
             weight=weights.add(levels),
-            bias=weights.add(read_weight(folder, fp32.bias) + shift),
+            bias=weights.add(bias + shift),
             scale=weights.add(scale),
             factor=stored,
             step=step,
         )
-        for fp32, levels, scale, shift in zip(operand.readers, *parts, strict=True)
-    }
-
-
-def _with(layer: Layer, maps: dict[Linear, Linear]) -> Layer:
-    blocks = {
-        name: block.model_copy(update={k: maps[v] for k, v in block if isinstance(v, Linear)})
-        for name, block in (("attention", layer.attention), ("mlp", layer.mlp))
-    }
-    return layer.model_copy(update=blocks)
+        for bias, levels, scale, shift in zip(biases, *parts, strict=True)
+    ]

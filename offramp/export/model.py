@@ -1,5 +1,6 @@
 """Writes the part of a bundle that is fixed at export: a bundle with no target yet."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from offramp.data.ledger import Ledger
 from offramp.data.splits import Splits
 from offramp.export.backbone import head_name, write_backbone
 from offramp.export.checkpoint import load_checkpoint, source_name
+from offramp.export.duration import announce
 from offramp.export.examples import make_examples
 from offramp.export.heads import train_heads
 from offramp.export.options import ModelOptions
 from offramp.export.parity import check_parity
+from offramp.export.pruning.levels import Pruner, allowance
 from offramp.export.teacher import Teacher
 from offramp.graphs.spec import ExitHeads
 from offramp.graphs.stages import head_graph
@@ -68,19 +71,26 @@ def write_model(
     parity_error = check_parity(source, checkpoint, backbone, reader, splits.fit)
     del checkpoint  # the exported graphs do the rest
 
+    allowed = allowance(backbone.spec, splits, settings)
+    announce(backbone, reader, splits, prunes=bool(allowed))
     items = (reader.encode(row.input, row.where) for row in splits.fit)
     backbone = backbone.with_int8(row for item in items for row in item.rows)
-    examples, margin = make_examples(backbone, reader, splits.fit), settings.margin
-    if reader.objective == "regression" and margin is None:
-        margin = _default_margin(scores_of(examples.logits[: examples.num_real], activation))
-    teacher = Teacher.of(task, activation, margin, examples.logits, examples.owners)
-    heads = train_heads(backbone, examples, teacher)
+    with tempfile.TemporaryFile(dir=folder) as file:  # not in /tmp, which may be memory
+        examples, margin = make_examples(backbone, reader, splits.fit, file), settings.margin
+        if reader.objective == "regression" and margin is None:
+            margin = _default_margin(scores_of(examples.logits[: examples.num_real], activation))
+        teacher = Teacher.of(task, activation, margin, examples.logits, examples.owners)
+        heads, predictors = train_heads(backbone, examples.states, examples.held_back, teacher)
     for depth, head in heads.items():
         store.put(folder, head_name(depth), head_graph(backbone.spec, head, task, measure))
-
     store.put(folder, info.heads, ExitHeads(heads=heads, measure=measure))
+
     info = info.model_copy(update={"margin": margin, "parity_error": parity_error})
-    fitted = splits.recorded(ledger, examples.num_inputs)
+    if allowed:
+        reader = TASKS[task](info, folder / tokenization.file, settings.top_k)
+        levels = Pruner(backbone, reader, examples, teacher, predictors, settings).levels(allowed)
+        info = info.model_copy(update={"pruned": levels})
+    fitted = splits.recorded(ledger, len(examples.items))
     manifest = store.commit_export(
         folder, info, backbone.policy("fp32"), fitted, backbone.spec_files
     )

@@ -1,7 +1,7 @@
 """An exit's early predictor, distilled from the frozen model's own logits."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import deepcopy
 from itertools import chain
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from offramp.export.states import StateFile
+from offramp.export.states import States
 from offramp.export.teacher import Teacher
 from offramp.runtime.engine import Array
 
@@ -20,7 +20,7 @@ DROPOUT = 0.1
 BATCH_SIZE = 64
 BATCH_TOKENS = 1024  # where each token has an answer to learn
 LEARNING_RATE = 2e-3
-TOKENS_SEEN = 1_200_000  # in all epochs together, within these bounds:
+TOKENS_SEEN, TOKENS_SEEN_AGAIN = 1_200_000, 200_000  # in all epochs, within these bounds:
 EPOCHS = (3, 12)
 
 
@@ -105,17 +105,17 @@ class Predictor(nn.Module):
             logits = logits + functional.linear(_summaries(hidden, lengths) @ self.mix(), *self.own)
         return state, logits
 
-    def on(self, states: StateFile, positions: Array) -> tuple[Tensor, Tensor]:
+    def on(self, states: States, positions: Array) -> tuple[Tensor, Tensor]:
         return self.forward(*_read(states, positions))
 
     @torch.no_grad()
-    def on_all(self, states: StateFile, positions: Array) -> tuple[Tensor, Tensor]:
+    def on_all(self, states: States, positions: Array) -> tuple[Tensor, Tensor]:
         parts = [self.eval().on(states, batch) for batch in _batches(positions)]
         state, logits = map(torch.cat, zip(*parts, strict=True))
         return state, logits
 
 
-def _read(states: StateFile, positions: Array) -> tuple[Tensor, Tensor]:
+def _read(states: States, positions: Array) -> tuple[Tensor, Tensor]:
     return states.read(positions), torch.from_numpy(states.lengths[positions])
 
 
@@ -136,16 +136,19 @@ def _with_neighbours(x: Tensor, lengths: Tensor) -> Tensor:
 
 
 def train_predictor(
-    states: StateFile,
+    states: States,
     seen: Array,
     unseen: Array,
     teacher: Teacher,
     own: tuple[Tensor, Tensor] | None,
-    on_progress: Callable[[int], object] = lambda _: None,
+    start: Predictor | None = None,
 ) -> Predictor:
-    """`on_progress` hears the rows of each step, which add up to `rows_trained`."""
-    predictor = Predictor(states.read(seen[:BATCH_SIZE]), teacher, own)
-    epochs = _epochs(predictor, states, seen, teacher, on_progress)
+    """`start` was trained on like states, and a copy of it needs less training."""
+    if start is None:
+        predictor, tokens = Predictor(states.read(seen[:BATCH_SIZE]), teacher, own), TOKENS_SEEN
+    else:
+        predictor, tokens = deepcopy(start).train(), TOKENS_SEEN_AGAIN
+    epochs = _epochs(predictor, states, seen, teacher, tokens)
     if own is None:
         *_, last = epochs
         return last.eval()
@@ -162,7 +165,7 @@ def train_predictor(
 def _fit_mix(
     predictor: Predictor,
     own: tuple[Tensor, Tensor],
-    states: StateFile,
+    states: States,
     positions: Array,
     teacher: Teacher,
 ) -> None:
@@ -180,21 +183,15 @@ def _fit_mix(
     solver.step(step)
 
 
-def rows_trained(states: StateFile, positions: Array) -> int:
-    """In all epochs together."""
-    epochs = int(np.clip(round(TOKENS_SEEN / states.lengths[positions].sum()), *EPOCHS))
-    return epochs * len(positions)
-
-
 def _epochs(
     predictor: Predictor,
-    states: StateFile,
+    states: States,
     positions: Array,
     teacher: Teacher,
-    on_progress: Callable[[int], object],
+    tokens: int,
 ) -> Iterator[Predictor]:
     """Trains it in place, and yields it after each epoch."""
-    epochs = rows_trained(states, positions) // len(positions)
+    epochs = int(np.clip(round(tokens / states.lengths[positions].sum()), *EPOCHS))
     steps = math.ceil(len(positions) / BATCH_SIZE)
     if not predictor.pools:
         steps = min(
@@ -212,5 +209,4 @@ def _epochs(
             teacher.loss(found, wanted, predictor.scale).backward()
             optimizer.step()
             schedule.step()
-            on_progress(len(batch))
         yield predictor

@@ -2,6 +2,7 @@
 
 from offramp.graphs import positions
 from offramp.graphs.layouts.base import Layout
+from offramp.graphs.merging import merge_tokens
 from offramp.graphs.ops import ACTIVATIONS, activation
 from offramp.graphs.spec import Attention, Embedding, EncoderSpec, Layer, Linear, Mlp
 
@@ -27,8 +28,10 @@ def layer(g: Layout, x: str, spec: Layer, truncate: bool = False) -> str:
     """One transformer layer. With `truncate`, its output holds only each row's first token."""
     norms = spec.attention_norm, spec.mlp_norm
     pre, post = (norms, (None, None)) if spec.norm_first else ((None, None), norms)
-    attended = _attention(g, g.norm(x, pre[0]), spec.attention, truncate)
+    attended, key = _attention(g, g.norm(x, pre[0]), spec.attention, truncate)
     y = g.norm(g.op("Add", attended, g.truncate(x) if truncate else x), post[0])
+    if spec.merge:
+        y = merge_tokens(g, y, key, spec)
     y = g.norm(g.op("Add", mlp(g, g.norm(y, pre[1]), spec.mlp), y), post[1])
     if (conv := spec.convolution) is None:
         return y
@@ -68,18 +71,19 @@ def mean_pool(g: Layout, x: str) -> str:
     return g.op("Div", total, count)
 
 
-def _attention(g: Layout, x: str, spec: Attention, truncate: bool) -> str:
+def _attention(g: Layout, x: str, spec: Attention, truncate: bool) -> tuple[str, str]:
+    """The block's update, and the keys [rows, length, width]."""
     # The key's bias adds the same amount to all of a query's scores, so softmax cancels it. That
     # no longer holds when relative or rotary positions are applied to the key.
     key = g.pad(g.linear(x, spec.key, bias=spec.positions is not None))
     value = g.pad(g.linear(x, spec.value))
     if truncate:
         query = g.linear(g.truncate(x), spec.query)
-        return g.linear(g.first_token_attention(query, key, value, spec), spec.output)
+        return g.linear(g.first_token_attention(query, key, value, spec), spec.output), key
     query = g.pad(g.linear(x, spec.query))
     query, key = positions.rotate(g, query, spec), positions.rotate(g, key, spec)
     context = g.attention(query, key, value, spec, positions.attention_bias(g, query, key, spec))
-    return g.linear(g.unpad(context, spec.value.weight.shape[1]), spec.output)
+    return g.linear(g.unpad(context, spec.value.weight.shape[1]), spec.output), key
 
 
 def _position_ids(g: Layout, limit: int, padding_id: int | None) -> str:

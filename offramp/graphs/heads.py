@@ -9,9 +9,11 @@ from offramp.graphs.spec import ExitHead
 from offramp.runtime.tasks import TASKS
 
 
-def exit_head(g: Layout, x: str, head: ExitHead, task: str, measure: str) -> tuple[str, str]:
+def exit_head(g: Layout, x: str, head: ExitHead, task: str, measure: str | None) -> tuple[str, str]:
     """The logits of each row or each token, and the confidence [rows], all in fp32."""
     (state, logits), objective = predict(g, x, head), TASKS[task].objective
+    if measure is None:
+        return logits, g.op("Sign", g.upcast(g.lengths()))
     if objective in ("ranking", "span"):
         # These logits compete within a query or a row, so a measure cannot score one alone.
         confidence = _scaled(g, logits, head)

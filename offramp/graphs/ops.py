@@ -6,6 +6,7 @@ from offramp.graphs.builder import CONTRIB, Graph
 from offramp.graphs.spec import Weight
 
 ZERO = 128  # the zero point of a uint8 input
+ONE_SIDED_ZERO = 32  # of one that is seldom below zero, so most levels go to positive values
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,8 @@ def token_peaks(g: Graph, x: str, lowest: float | None) -> tuple[str, int]:
     last_axis = g.constant([-1])
     if lowest is None:
         zero, peak = ZERO, g.op("ReduceMax", g.op("Abs", x), last_axis)
-    else:  # nearly one-sided, so most of the 256 levels go to positive values
-        zero = 32
+    else:
+        zero = ONE_SIDED_ZERO
         least_peak = g.constant(max(-lowest * (255 - zero) / zero, 1e-12), "float32")
         peak = g.op("Max", g.op("ReduceMax", x, last_axis), least_peak)
     return peak, zero

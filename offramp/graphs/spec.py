@@ -4,6 +4,7 @@ A spec holds references into the bundle's weight files, so graphs for any run of
 written without reading a weight, and all of them share one copy on disk.
 """
 
+from collections.abc import Callable
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -99,6 +100,14 @@ class Convolution(Kernel):
     norm: Norm
 
 
+class Merge(Document):
+    """After its attention, a layer merges the tokens that are most like others."""
+
+    tokens: Small  # of each row, before
+    merged: Small
+    leading: Small  # the first ones, which the classifier reads, stay as they are
+
+
 class Layer(Document):
     """Each norm follows its residual sum or, with `norm_first`, comes before its block."""
 
@@ -108,6 +117,7 @@ class Layer(Document):
     mlp_norm: Norm
     norm_first: bool = later(False)
     convolution: Convolution | None = later(None)
+    merge: Merge | None = later(None)  # set by a plan, and never stored
 
 
 class EncoderSpec(Document):
@@ -134,6 +144,19 @@ class EncoderSpec(Document):
         """Whether the last layer need compute only the first."""
         last = self.layers[-1]
         return self.pooling == "first" and not (last.attention.positions or last.convolution)
+
+
+def with_maps(spec: EncoderSpec, replaced: Callable[[Linear], Linear]) -> EncoderSpec:
+    """With another map in place of each one in its layers."""
+
+    def changed(block: Attention | Mlp) -> Attention | Mlp:
+        return block.model_copy(update={k: replaced(v) for k, v in block if isinstance(v, Linear)})
+
+    layers = (
+        each.model_copy(update={"attention": changed(each.attention), "mlp": changed(each.mlp)})
+        for each in spec.layers
+    )
+    return spec.model_copy(update={"layers": tuple(layers)})
 
 
 class ExitHead(Document):

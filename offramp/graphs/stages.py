@@ -1,7 +1,8 @@
 """An encoder's whole ONNX graphs: a layer, a head, or a stage (layers and the head after them).
 
 A graph that starts at layer 1 takes token ids or patches, and any other takes `hidden`. Its outputs
-are among `next_hidden`, `logits` or `token_logits`, and `confidence`.
+are among `next_hidden`, `logits` or `token_logits`, and `confidence`. Where tokens are merged,
+`next_sizes` and `next_lengths` go with `next_hidden`.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,14 @@ NewGraph = Callable[[str], Layout]  # makes an empty graph with the given name
 
 def layer_graph(spec: EncoderSpec, depth: int, layout: NewGraph = PackedGraph) -> bytes:
     g = layout(f"layer_{depth}")
-    g.add_output("next_hidden", _layers(g, spec, depth - 1, depth), spec.hidden_size)
+    _output_state(g, spec, _layers(g, spec, depth - 1, depth))
+    return g.serialize()
+
+
+def embedding_graph(spec: EncoderSpec) -> bytes:
+    """Packed, for an export that runs the layers in torch."""
+    g = PackedGraph("embedding")
+    g.add_output("next_hidden", embed(g, spec.embedding), spec.hidden_size)
     return g.serialize()
 
 
@@ -51,13 +59,16 @@ def exit_stage(
     depth: int,
     head: ExitHead,
     task: str,
-    measure: str,
+    measure: str | None,
     layout: NewGraph = PackedGraph,
 ) -> bytes:
-    """The layers after `done`, up to `depth`, and that depth's exit head."""
+    """The layers after `done`, up to `depth`, and that depth's exit head.
+
+    With no `measure`, every row is to leave, and no confidence is worked out.
+    """
     g = layout(f"layers_{done + 1}_to_{depth}")
     x = _layers(g, spec, done, depth)
-    g.add_output("next_hidden", x, spec.hidden_size)
+    _output_state(g, spec, x)
     _output_head(g, spec, *exit_head(g, x, head, task, measure))
     return g.serialize()
 
@@ -73,9 +84,18 @@ def last_stage(spec: EncoderSpec, done: int, layout: NewGraph = PackedGraph) -> 
 
 def _layers(g: Layout, spec: EncoderSpec, done: int, depth: int) -> str:
     x = g.hidden_input(spec.hidden_size) if done else embed(g, spec.embedding)
+    if any(one.merge for one in spec.layers[:done]):
+        g.sizes = g.add_input("sizes", "float32")
     for one in spec.layers[done:depth]:
         x = layer(g, x, one)
     return x
+
+
+def _output_state(g: Layout, spec: EncoderSpec, x: str) -> None:
+    g.add_output("next_hidden", x, spec.hidden_size)
+    if g.sizes:
+        g.add_output("next_sizes", g.op("Identity", g.sizes))
+        g.add_output("next_lengths", g.op("Identity", g.lengths()))
 
 
 def _output_head(g: Layout, spec: EncoderSpec, logits: str, confidence: str | None = None) -> None:

@@ -9,6 +9,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from offramp import store
 from offramp.calibrate.settings import Settings
@@ -85,11 +86,15 @@ def profile(
         systems = (
             Encoder(bundle, settings) if isinstance(bundle, Bundle) else Generator(bundle, settings)
         )
-        runs, samples, tracks, exits = _race(systems, original, counts, sizes, texts, repeats)
+        runs, samples, tracks, results = _race(systems, original, counts, sizes, texts, repeats)
         say("Measuring load time and memory")
         loaded = {SERVED: None} | {
             unsplit(p): systems.rival(p, ()) for p in systems.backend.precisions
         }
+        loaded |= systems.by_lever()
+        left = Counter(
+            d for r in results for d in getattr(r, "exit_layers", None) or [r.exit_layer]
+        )
         found = Profile(
             model=bundle.info.source,
             backend=backend,
@@ -101,7 +106,9 @@ def profile(
                 name: footprint(Path(folder), backend, counts[-1], policy, texts[: max(sizes)])
                 for name, policy in loaded.items()
             },
-            exits=exits,
+            exits={stage.depth: left[stage.depth] for stage in systems.served.stages},
+            reruns=sum(getattr(result, "rerun", False) for result in results),
+            gains=systems.gains,
             notes=notes(runs, max(0, len(texts) - len(unseen))),
         )
         if trace:
@@ -119,7 +126,7 @@ def profile(
 def notes(runs: Sequence[Run], seen: int) -> tuple[str, ...]:
     found = [
         f"Exits do not pay at batch {run.batch_size} on {run.threads} threads: they give "
-        f"{run.exit_gain:.2f}x the speed of the same precision unsplit."
+        f"{run.exit_gain:.2f}x the speed of the same layers unsplit."
         for run in runs
         if run.exit_gain is not None and run.exit_gain < LEAST_GAIN
     ]
@@ -139,7 +146,7 @@ def _race(
     sizes: Sequence[int],
     texts: Sequence[Text],
     repeats: int,
-) -> tuple[list[Run], list[dict[str, Samples]], dict[str, list[Span]], dict[int, int]]:
+) -> tuple[list[Run], list[dict[str, Samples]], dict[str, list[Span]], list[Any]]:
     runs, samples, tracks, certificate = [], [], {}, systems.certificate
     for threads in counts:
         pipelines = {name: systems.open(p, threads) for name, p in systems.policies().items()}
@@ -148,7 +155,7 @@ def _race(
             calls = calls_of(texts, size)
             samples.append(race(systems, pipelines, calls, repeats))
             timings = {name: each.timing(size) for name, each in samples[-1].items()}
-            served, rival = (timings[n] for n in (SERVED, unsplit(certificate.precision)))
+            served, rival = (timings[n] for n in (SERVED, systems.without_exits))
             gain = served.rows_per_second / rival.rows_per_second if certificate.exits else None
             parts, spans = split(systems, pipelines[SERVED], threads, calls)
             tracks[f"batch {size}, {threads} threads"] = spans
@@ -161,9 +168,7 @@ def _race(
                     split_ms=parts,
                 )
             )
-    results = systems.answer(pipelines[SERVED], texts, max(sizes))
-    left = Counter(d for r in results for d in getattr(r, "exit_layers", None) or [r.exit_layer])
-    return runs, samples, tracks, {s.depth: left[s.depth] for s in systems.served.stages}
+    return runs, samples, tracks, systems.answer(pipelines[SERVED], texts, max(sizes))
 
 
 def _sample(

@@ -8,6 +8,7 @@ import numpy as np
 from offramp.runtime.schema import Document
 
 SERVED = "served"
+WITHOUT_RERUN = "served, with no rerun"
 ORIGINAL = "fp32, with no screen"
 
 
@@ -36,7 +37,7 @@ class Run(Document):
     threads: int
     batch_size: int
     systems: dict[str, Timing]
-    exit_gain: float | None  # served over the same precision unsplit; None with no live exit
+    exit_gain: float | None  # served over the same layers unsplit; None with no live exit
     split_ms: dict[str, float]  # what a served row's time goes into
 
 
@@ -57,4 +58,6 @@ class Profile(Document):
     runs: tuple[Run, ...]
     footprints: dict[str, Footprint]
     exits: dict[int, int]  # rows, or a generator's tokens, by exit layer
+    reruns: int  # rows that were run again
+    gains: dict[str, float]  # by lever, as calibration timed them
     notes: tuple[str, ...]

@@ -12,6 +12,7 @@ from offramp.runtime.backends import Backend, GpuBackend
 from offramp.runtime.encoder_pipeline import EncoderPipeline
 
 CALL, TOKENIZATION, SOURCE, VOCABULARY = "call", "tokenization", "encoder and cache", "vocabulary"
+RERUN = "rerun"
 
 
 class Span(NamedTuple):
@@ -71,6 +72,8 @@ class Recorder:
     def _watch_encoder(self, pipeline: Any) -> None:
         runner, names = pipeline.chain.runner, self._names
         by_graph = {s.graph: name for s, name in zip(pipeline.chain.stages, names, strict=True)}
+        if rerun := pipeline.chain.rerun:
+            by_graph[rerun.graph] = RERUN
 
         def batch(*arguments: Any) -> Any:
             made = runner.batch(*arguments)

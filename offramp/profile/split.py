@@ -5,7 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from offramp.profile.spans import CALL, SOURCE, TOKENIZATION, VOCABULARY, Recorder, Span, parts_of
+from offramp.profile.spans import (
+    CALL,
+    RERUN,
+    SOURCE,
+    TOKENIZATION,
+    VOCABULARY,
+    Recorder,
+    Span,
+    parts_of,
+)
 from offramp.profile.systems import Generator, Systems
 from offramp.runtime.inputs import Text
 
@@ -31,8 +40,7 @@ def split(
     for name, parts in parts_of(systems.served).items():
         whole = sum(weights[part] for part in parts)
         seconds |= {part: totals[name] * weights[part] / whole for part in parts}
-    if VOCABULARY in totals:
-        seconds[VOCABULARY] = totals[VOCABULARY]
+    seconds |= {name: totals[name] for name in (VOCABULARY, RERUN) if name in totals}
     rows = sum(map(len, calls))
     return {n: 1000 * s / rows for n, s in (seconds | {"Python": python}).items()}, recorder.spans
 
@@ -42,10 +50,7 @@ def _weights(systems: Systems, threads: int, calls: Calls) -> dict[str, float]:
     certificate = systems.certificate
     rows = WEIGHED_TEXTS if isinstance(systems, Generator) else WEIGHED_ROWS
     calls = calls[: max(1, rows // len(calls[0]))]
-    policies = [
-        systems.rival(certificate.precision, exits, layered=True)
-        for exits in dict.fromkeys([(), certificate.exits])
-    ]
+    policies = [systems.layered(exits) for exits in dict.fromkeys([(), certificate.exits])]
     recorders = [Recorder(systems.open(p, threads), p, systems.backend) for p in policies]
     rounds = []
     for _ in range(ROUNDS):

@@ -6,16 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 from offramp.calibrate.encoder import workbench
+from offramp.calibrate.encoder.backbones import plan_of
 from offramp.calibrate.generation import workbench as decoding
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
-from offramp.profile.schema import ORIGINAL, SERVED
+from offramp.profile.schema import ORIGINAL, SERVED, WITHOUT_RERUN
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import AnyBundle, Bundle, GeneratorBundle
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.inputs import Text
 from offramp.runtime.loop import NEVER
 from offramp.runtime.pipelines import open_pipeline
+from offramp.runtime.schema import UNPRUNED
 
 
 def unsplit(precision: str) -> str:
@@ -42,7 +44,26 @@ class Systems(ABC):
                 found[f"{precision}, no exit taken"] = chained
         if found[unsplit("fp32")] != self.bench.reference:  # it has the screen
             found[ORIGINAL] = self.bench.reference
-        return found
+        return found | self.by_lever()
+
+    @property
+    def gains(self) -> dict[str, float]:
+        """By lever, as the certificate has them."""
+        own = getattr(self.certificate, "gains", None)  # a generator's
+        return dict(own) if own else self.certificate.speed.gains
+
+    def by_lever(self) -> dict[str, Any]:
+        """Policies that lie between the served one and its precision unsplit."""
+        return {}
+
+    @property
+    def without_exits(self) -> str:
+        """The name of the policy that has all the served levers before the exits."""
+        return unsplit(self.certificate.precision)
+
+    def layered(self, exits: tuple[int, ...]) -> Any:
+        """The served layers, each as an engine of its own, with those heads."""
+        return self.rival(self.certificate.precision, exits, layered=True)
 
     def open(self, policy: Any, threads: int) -> Any:
         return open_pipeline(self.bundle, policy, self.backend, threads)
@@ -67,6 +88,22 @@ class Encoder(Systems):
         options = self.served.options if precision == self.served.precision else {}
         base = Plan(precision, options=tuple(options.items()))
         return self.bench.policy(base.with_exits(dict.fromkeys(exits, NEVER)), layered)
+
+    def by_lever(self) -> dict[str, Any]:
+        found = {self.without_exits: self.bench.policy(plan_of(self.served).without_exits)}
+        if self.served.rerun:
+            found[WITHOUT_RERUN] = self.served.model_copy(update={"rerun": None})
+        return found
+
+    @property
+    def without_exits(self) -> str:
+        served = self.served
+        parts = [served.weights] * (served.weights != UNPRUNED) + ["merged"] * bool(served.merged)
+        return unsplit(" and ".join(parts) or served.precision)
+
+    def layered(self, exits: tuple[int, ...]) -> Any:
+        base = plan_of(self.served).without_exits
+        return self.bench.policy(base.with_exits(dict.fromkeys(exits, NEVER)), layered=True)
 
     def answer(self, pipeline: Any, texts: Sequence[Text], batch_size: int) -> list[Any]:
         return list(pipeline.predict(texts, batch_size))

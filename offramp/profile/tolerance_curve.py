@@ -83,7 +83,7 @@ def _curve(systems: Encoder | Generator, trials: Trials) -> list[Point]:
     """For a calibration with as many rows as the bundle's."""
     certificate, points = systems.certificate, [Point(0.0, 1.0)]
     draws = certificate.sample_size
-    power = Power(trials, trials.settings.test(certificate.grouped), draws)
+    power = Power(trials, trials.settings.test(certificate.grouped), draws, for_curve=True)
     for each in frontier(search.estimates(power), trials.least_gain, 1.0):
         needed = expected_tolerance(each.loss, draws, systems.settings.confidence)
         if needed <= reach(certificate.tolerance):

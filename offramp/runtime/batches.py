@@ -25,6 +25,7 @@ POOLED_RUNS = (
     8  # row groups share a batch up to this many runs' tokens, to sort their rows by length
 )
 BY_TOKEN = ("hidden", "token_logits")
+STATE = ("hidden", "sizes", "lengths")  # that passes from one stage to the next
 
 State = dict[str, Array]
 
@@ -135,7 +136,9 @@ class PackedBatch:
         else:
             outputs = self._run_in_slices(engine)
         if "hidden" in outputs:
-            self._state = {"hidden": outputs.pop("hidden"), "lengths": lengths}
+            # A stage that merges tokens also gives their `sizes`, and the rows' new lengths.
+            passed = {name: outputs.pop(name) for name in STATE if name in outputs}
+            self._state = {"lengths": lengths} | passed
         if "token_logits" in outputs:
             outputs["logits"] = ragged(np.split(outputs.pop("token_logits"), lengths.cumsum()[:-1]))
         return outputs
@@ -160,8 +163,8 @@ class PackedBatch:
         return outputs
 
     def keep(self, staying: Array) -> None:
-        hidden, lengths = self._state["hidden"], self._state["lengths"]
-        self._state = {"hidden": hidden[np.repeat(staying, lengths)], "lengths": lengths[staying]}
+        tokens = np.repeat(staying, self._state["lengths"])
+        self._state = {n: x[staying if n == "lengths" else tokens] for n, x in self._state.items()}
 
     def joinable(self) -> bool:
         return 2 * len(self._state["hidden"]) <= self._most_tokens
@@ -171,5 +174,5 @@ class PackedBatch:
         lengths = np.concatenate([state["lengths"] for state in states])
         if not _fits(lengths.tolist(), self._most_tokens):
             return False
-        self._state = {"hidden": np.concatenate([s["hidden"] for s in states]), "lengths": lengths}
+        self._state = {name: np.concatenate([s[name] for s in states]) for name in self._state}
         return True

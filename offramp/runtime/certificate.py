@@ -6,6 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from offramp.runtime.schema import (
     FIRST_FORMAT,
+    LEVERS_FORMAT,
     PROMISES_FORMAT,
     SAMPLING_FORMAT,
     Document,
@@ -41,7 +42,15 @@ class Speed(Document):
     batch_size: int
     served_ms: PositiveFloat
     reference_ms: PositiveFloat  # the original: one fp32 graph
-    no_exit_ms: PositiveFloat  # one graph of the served precision
+    no_exit_ms: PositiveFloat  # one graph of the served precision and weights
+    # From the original on, the time with one more lever at each step. The last is `served_ms`.
+    by_lever: dict[str, PositiveFloat] = later({})
+
+    @property
+    def gains(self) -> dict[str, float]:
+        """How many times faster each lever makes what was before it."""
+        before = [self.reference_ms, *self.by_lever.values()]
+        return {lever: a / b for a, (lever, b) in zip(before, self.by_lever.items(), strict=False)}
 
 
 class Canary(Document):
@@ -105,10 +114,13 @@ class Certificate(Document):
     worst_in_group: bool = later(False)  # a group's loss is its worst row's
     paths: tuple[TestedPath, ...] = later(())
     more_rows_gain: PositiveFloat | None = later(None)  # the speed-up that the tune rows expect
+    rerun_share: Share | None = later(None)  # of the calibration rows, if the policy has a rerun
 
     @property
     def format_version(self) -> int:
         """The oldest that can hold it."""
+        if self.speed.by_lever:
+            return LEVERS_FORMAT
         if self.rows.redealt or self.rows.profiled or self.paths:
             return SAMPLING_FORMAT
         own_loss = self.loss.startswith(OWN) and "max_new_tokens" not in self.settings

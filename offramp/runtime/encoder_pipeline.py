@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,8 @@ class EncoderPipeline:
 
     def probe(self, rows: Sequence[Text], least_rows: int) -> list[list[float]]:
         tokens = [self.task.encode(self.task.canary(row)).rows[0] for row in rows]
-        stages = self.chain.trace(tokens, len(rows), None, least_rows)
+        chains = [self.chain, self.chain.finer()] if self.chain.rerun else [self.chain]
+        stages = [x for chain in chains for x in chain.trace(tokens, len(rows), None, least_rows)]
         columns = [s[name] for s in stages for name in ("logits", "confidence") if name in s]
         columns = [
             np.array([row[:PROBED_TOKENS].ravel() for row in x]) if x.dtype == object else x
@@ -57,4 +59,5 @@ def result_of(task: Task, item: Item, outcome: Outcome, where: str) -> Any:
             raise OfframpError(f"damaged bundle: it names {named} labels for {outputs} outputs")
         if not math.isfinite(sum(logits) if isinstance(logits, list) else logits.sum()):
             raise not_finite(where)
-    return task.result(item, *outcome)
+    result = task.result(item, outcome.logits, outcome.depths)
+    return replace(result, rerun=True) if outcome.rerun else result

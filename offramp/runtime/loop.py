@@ -15,7 +15,7 @@ from offramp.runtime.tokenizer import Tokens
 
 K = TypeVar("K")
 
-NEVER = 2.0  # a threshold above every confidence
+NEVER, ALWAYS = 2.0, -2.0  # thresholds above and below every confidence
 
 
 class Answers(NamedTuple):
@@ -42,7 +42,14 @@ class Chain:
     """An encoder's policy with its engines loaded."""
 
     def __init__(self, policy: Policy, runner: Runner) -> None:
-        self.stages, self.runner = policy.stages, runner
+        self.stages, self.runner, self.rerun = policy.stages, runner, policy.rerun
+
+    def finer(self) -> "Chain":
+        """The one that doubtful inputs are run again on."""
+        rerun = self.rerun
+        assert rerun is not None
+        stage = Stage(graph=rerun.graph, depth=self.stages[-1].depth, threshold=None)
+        return Chain(Policy(precision=rerun.precision, measure=None, stages=(stage,)), self.runner)
 
     def run(
         self,

@@ -16,10 +16,11 @@ from pydantic import (
     model_validator,
 )
 
-FORMAT_VERSION = 5  # the newest that this release reads
+FORMAT_VERSION = 6  # the newest that this release reads
 # A calibration raises a bundle's format only as far as it must, so that older releases open it.
-FIRST_FORMAT, PROMISES_FORMAT, SAMPLING_FORMAT = 1, 3, 5
+FIRST_FORMAT, PROMISES_FORMAT, SAMPLING_FORMAT, LEVERS_FORMAT = 1, 3, 5, 6
 MANIFEST = "manifest.json"
+UNPRUNED = "original"  # the name of the checkpoint's own weights
 PACKED, QDQ = "packed", "qdq"  # the CPU's lowerings: for ONNX Runtime, and for OpenVINO
 PADDED = ("plain", "fused")  # the GPU's: for TensorRT, and for ONNX Runtime
 
@@ -56,6 +57,13 @@ class Tokenization(Document):
     empty_pairs: bool = later(False)  # an empty second text makes a pair, as it always does to rank
 
 
+class Level(Document):
+    """A pruned copy of the layers, in int8, with exit heads of its own."""
+
+    spec: FileName
+    heads: FileName
+
+
 class ModelInfo(Document):
     """What was exported. Fixed at export."""
 
@@ -73,6 +81,7 @@ class ModelInfo(Document):
     heads: FileName
     parity_error: float  # largest difference from transformers' logits seen at export
     aggregation: Aggregation | None = later(None)  # of tokens into entities
+    pruned: dict[FileName, Level] = later({})  # by name, the widest first
 
     @property
     def kind(self) -> Kind:
@@ -88,16 +97,27 @@ class Stage(Document):
     threshold: float | None  # None where no row leaves, and on the last stage, where all do
 
 
+class Rerun(Document):
+    """An input that ends this near to another answer is run again, on the unpruned model."""
+
+    gap: PositiveFloat  # as its task measures that
+    precision: str
+    graph: FileName  # of all layers
+
+
 class Policy(Document):
     precision: str
     measure: str | None  # None when no exit is live
     stages: tuple[Stage, ...] = Field(min_length=1)
     top_k: PositiveInt | None = later(None)  # for a query that names none
     options: dict[str, tuple[Small, ...]] = later({})  # by lever, the layers that it changed
+    weights: FileName = later(UNPRUNED)  # or the name of a pruned level
+    merged: Small | None = later(None)  # tokens that each layer merges into others
+    rerun: Rerun | None = later(None)
 
     @property
     def graphs(self) -> list[str]:
-        return [stage.graph for stage in self.stages]
+        return [each.graph for each in (*self.stages, self.rerun) if each]
 
 
 class Target(Document):

@@ -1,5 +1,6 @@
 """Tracks whole inputs through the exit loop, which knows only their rows of tokens."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,7 @@ class Outcome(NamedTuple):
 
     logits: list[Any]
     depths: list[int]
+    rerun: bool = False  # those that ran every layer were run again, on the finer chain
 
 
 @dataclass(eq=False, slots=True)
@@ -54,12 +56,18 @@ class InputTracker(Generic[K]):
         wanted: Callable[[K], bool] = always,
     ) -> None:
         self._runner, self._answer, self._size = chain.runner, answer, batch_size
+        self._chain, self._least, self._doubtful = chain, least_rows, list[_Pending]()
+        self._wanted: Callable[[_Slot], bool] = lambda slot: wanted(slot.pending.ticket)
+        done = partial(_answer, answer)
+        if chain.rerun:
+            rule = partial(is_doubtful, task, chain.rerun.gap, chain.stages[-1].depth)
+            done = partial(_answer_or_keep, done, rule, self._doubtful)
         self.loop: ExitLoop[_Slot] = ExitLoop(
             chain,
             batch_size,
-            partial(_leave, answer),
+            partial(_leave, done),
             least_rows,
-            lambda slot: wanted(slot.pending.ticket),
+            self._wanted,
             partial(_by_group, task) if task.row_groups else each_alone,
         )
 
@@ -85,6 +93,20 @@ class InputTracker(Generic[K]):
             if on_progress:
                 on_progress(len(slots))
         self.loop.start(alone, [slot.tokens for slot in alone], on_progress)
+
+    def rerun(self) -> None:
+        """Answers the inputs that have ended in doubt so far. They waited to share batches."""
+        if not self._doubtful:
+            return
+        chain, slots, size = self._chain.finer(), list[_Slot](), self._size
+        for pending in self._doubtful:
+            rows = last_rows(pending.outcome, chain.stages[-1].depth)
+            pending.outcome, pending.left = pending.outcome._replace(rerun=True), len(rows)
+            slots, size = slots + [_Slot(pending, row, rows) for row in rows], max(size, len(rows))
+        self._doubtful.clear()
+        leave = partial(_leave, partial(_answer, self._answer))
+        loop: ExitLoop[_Slot] = ExitLoop(chain, size, leave, self._least, self._wanted)
+        loop.start(slots, [slot.tokens for slot in slots])
 
     def _pooled(self, groups: list[list[_Slot]]) -> Iterator[list[_Slot]]:
         pool: list[_Slot] = []
@@ -116,6 +138,7 @@ def outcomes(
     tracker = InputTracker(chain, task, batch_size, keep, least_rows)
     tracker.start(range(len(items)), items, on_progress)
     tracker.loop.finish()
+    tracker.rerun()
     return found
 
 
@@ -126,12 +149,42 @@ def row_groups_of(item: Item, runner: Runner) -> list[list[int]]:
     return [sorted(part, key=lambda row: -len(rows[row].ids)) for part in parts]
 
 
-def _leave(answer: Callable[..., None], slot: _Slot, logits: Any, depth: int) -> None:
+def last_rows(outcome: Outcome, layers: int) -> list[int]:
+    """Those that took no exit, which are the ones that a rerun computes again."""
+    return [row for row, depth in enumerate(outcome.depths) if depth == layers]
+
+
+def gap_of(task: Task, layers: int, item: Item, outcome: Outcome) -> float:
+    """How far an input ended from another answer: infinitely, if exits gave its answer."""
+    if layers not in outcome.depths:
+        return math.inf
+    gap = task.gap(item, outcome.logits, outcome.depths)
+    return 0.0 if math.isnan(gap) else gap
+
+
+def is_doubtful(task: Task, least_gap: float, layers: int, item: Item, outcome: Outcome) -> bool:
+    return gap_of(task, layers, item, outcome) < least_gap
+
+
+def _answer(answer: Callable[..., None], pending: _Pending) -> None:
+    answer(pending.ticket, pending.item, pending.outcome)
+
+
+def _answer_or_keep(
+    answer: Callable[[_Pending], None],
+    doubts: Callable[[Item, Outcome], bool],
+    kept: list[_Pending],
+    pending: _Pending,
+) -> None:
+    (kept.append if doubts(pending.item, pending.outcome) else answer)(pending)
+
+
+def _leave(done: Callable[[_Pending], None], slot: _Slot, logits: Any, depth: int) -> None:
     pending = slot.pending
     pending.outcome.logits[slot.row], pending.outcome.depths[slot.row] = logits, depth
     pending.left -= 1
     if not pending.left:
-        answer(pending.ticket, pending.item, pending.outcome)
+        done(pending)
 
 
 def _by_group(

@@ -36,6 +36,7 @@ OUTPUTS = {name: task.outputs for name, task in TASKS.items()} | {
         "unfinished": "BOOL",
     },
 }
+RERUN = {"rerun": "BOOL"}
 RAGGED = ("labels", "exit_layers", "order", "scores")  # [rows, longest], filled up with "" or 0
 Size = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -81,6 +82,13 @@ class Inference(Message):
     outputs: list[Named] = Field([], max_length=16)
 
 
+def _outputs(service: Service) -> dict[str, str]:
+    """`rerun` is among them only where it can be true."""
+    certificate = service.model.certificate
+    reruns = certificate is not None and certificate.rerun_share is not None
+    return {**OUTPUTS[info_of(service.model).task], **(RERUN if reruns else {})}
+
+
 def routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
     identity = {"model_name": service.name, "model_version": VERSION}
@@ -97,8 +105,9 @@ def routes(service: Service) -> APIRouter:
         if not (size.isdecimal() and len(size) < 20 and int(size) <= len(body)):
             raise OfframpError(f"{JSON_LENGTH} must be a number of bytes within the body")
         asked = Inference.model_validate_json(body[: int(size)])
-        offered = OUTPUTS[info_of(service.model).task]
-        wanted = asked.outputs or [Named(name=name) for name in offered]
+        task, usual = info_of(service.model).task, _outputs(service)
+        offered = {**OUTPUTS[task], **(RERUN if task in TASKS else {})}  # a swap must not end it
+        wanted = asked.outputs or [Named(name=name) for name in usual]
         for each in (*asked.inputs, *wanted):
             if each.parameters.classification or each.parameters.shared_memory_region:
                 raise OfframpError(
@@ -138,7 +147,7 @@ def routes(service: Service) -> APIRouter:
                 {"name": name, "datatype": datatype, "shape": [-1] * (1 + (name in RAGGED))}
                 for name, datatype in table.items()
             ]
-            for side, table in (("inputs", inputs), ("outputs", OUTPUTS[info.task]))
+            for side, table in (("inputs", inputs), ("outputs", _outputs(service)))
         }
         return as_json(
             {"name": service.name, "versions": [VERSION], "platform": "offramp"} | tensors

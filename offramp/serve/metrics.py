@@ -17,6 +17,7 @@ class Metrics(Collector):
     def __init__(self, model: Model) -> None:
         self._model, self.registry = model, CollectorRegistry()
         self._exits, self._truncated, self.in_progress = Tally[int](), 0, 0
+        self._reruns = 0
         self.latency = Histogram(
             "offramp_request_seconds",
             "From a request's headers to the end of its response",
@@ -32,6 +33,7 @@ class Metrics(Collector):
     def answered(self, results: Sequence[Any]) -> None:
         for result in results:
             self._exits.update(getattr(result, "exit_layers", None) or [result.exit_layer])
+            self._reruns += getattr(result, "rerun", False)
             self._truncated += result.truncated
 
     def collect(self) -> Iterator[Metric]:
@@ -43,6 +45,8 @@ class Metrics(Collector):
             exits.add_metric([str(layer)], self._exits[layer])
         yield exits
         counters = {"truncated": ("Inputs that were cut to the token limit", self._truncated)}
+        if certificate and certificate.rerun_share is not None:
+            counters["reruns"] = "Inputs that ended in doubt, and were run again", self._reruns
         gauges: dict[str, tuple[str, float]] = {
             "requests_in_progress": ("This one among them", self.in_progress),
             "queue_inputs": ("Inputs that wait for their first layer", len(batcher_of(model))),

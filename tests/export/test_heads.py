@@ -141,11 +141,11 @@ def test_states_on_disk_follow_the_layers(tmp_path):
     state = pack([rows[i] for i in wanted])
     with tempfile.TemporaryFile() as file:
         states = StateFile(file, rows, 32)
+        logits = states.record(backbone.stages("fp32"))
+        np.testing.assert_allclose(logits, backbone.whole("fp32").run(rows, 4).logits, atol=1e-5)
         for depth in (1, 2, 3):
-            layer = backbone.layer(depth, "fp32")
-            states.advance(layer)
-            state |= layer.run(state)
-            np.testing.assert_allclose(states.read(wanted), state["hidden"], atol=0.01)
+            state |= backbone.layer(depth, "fp32").run(state)
+            np.testing.assert_allclose(states.read(depth, wanted), state["hidden"], atol=0.01)
 
 
 def test_splices_keep_words_whole_and_pairs_paired():

@@ -44,7 +44,7 @@ def full(tmp_path_factory):
         def predict(inputs):
             items = list(map(reader.encode, parse_inputs(inputs, info.kind)))
             return [
-                reader.result(x, *y)
+                reader.result(x, y.logits, y.depths)
                 for x, y in zip(items, outcomes(chain, reader, items, 8), strict=True)
             ]
 

@@ -6,10 +6,12 @@ from functools import partial
 
 import numpy as np
 
+from offramp.calibrate.encoder.judge import count_within
 from offramp.calibrate.encoder.recording import Costs
 from offramp.calibrate.encoder.workbench import Workbench
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.timing import TURN, interleaved, sample_factor
+from offramp.graphs.flops import layer_flops
 from offramp.runtime.loop import Chain
 from offramp.runtime.tasks import Item
 
@@ -41,12 +43,35 @@ def measure_costs(bench: Workbench, rows: Sequence[Item]) -> dict[str, Costs]:
     return costs
 
 
+def time_ratio(bench: Workbench, rows: Sequence[Item], plan: Plan, rival: Plan) -> float:
+    """Of two plans with no exits."""
+    size, sample = bench.settings.batch_size, rows[: timed_count(bench, rows, COST_TOKENS)]
+    runs = {
+        x: partial(bench.run, bench.load(bench.policy(x)), batch_size=size) for x in (plan, rival)
+    }
+    ms = interleaved(runs, sample, size, f"Timing: {plan}")
+    return ms[plan] / ms[rival]
+
+
+def lighter_costs(
+    bench: Workbench, rows: Sequence[Item], plan: Plan, rival: Plan, of_rival: Costs
+) -> Costs:
+    """For a plan whose layers do a part of the work of the rival's, each its own part.
+
+    Some of a layer's time does not shrink with its work. The two plans' times say how much.
+    """
+    lengths = np.array([len(row.ids) for item in rows for row in item.rows])
+    own, theirs = (layer_flops(bench.backbones.spec(each), lengths) for each in (plan, rival))
+    work = np.divide(own, theirs)
+    by_layer = np.diff(of_rival.through_ms, prepend=0)
+    whole = of_rival.through_ms[-1] * time_ratio(bench, rows, plan, rival)
+    fixed = np.clip((whole - by_layer @ work) / max(by_layer @ (1 - work), 1e-9), 0, 1)
+    through = (by_layer * (work + fixed * (1 - work))).cumsum()
+    return Costs(through * whole / through[-1], of_rival.exit_ms)
+
+
 def timed_count(bench: Workbench, rows: Sequence[Item], tokens: int) -> int:
     """About that many tokens' worth of rows, in whole batches, and at least two turns."""
     batch_size, tokens = bench.settings.batch_size, tokens * sample_factor(bench.backend)
-    fitting = int(
-        np.searchsorted(
-            np.cumsum([sum(len(row.ids) for row in item.rows) for item in rows]), tokens
-        )
-    )
+    fitting = count_within(rows, tokens)
     return -(-max(fitting, 2 * TURN) // batch_size) * batch_size

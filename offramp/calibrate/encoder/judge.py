@@ -46,3 +46,9 @@ def depths_of(outcomes: Sequence[Outcome]) -> Array:
 
 def count_rows(items: Sequence[Item]) -> int:
     return sum(len(item.rows) for item in items)
+
+
+def count_within(items: Sequence[Item], tokens: int) -> int:
+    """How many of the first have fewer tokens than that in all."""
+    totals = np.cumsum([sum(len(row.ids) for row in item.rows) for item in items])
+    return int(np.searchsorted(totals, tokens))

@@ -60,7 +60,7 @@ class Costs:
 
 def at_depth(heads: Heads, items: Sequence[Item], depth: int) -> list[Outcome]:
     logits = heads[depth - 1]["logits"].tolist()
-    return [Outcome(logits[a:b], [depth] * (b - a)) for a, b in pairwise(_starts(items))]
+    return [Outcome(logits[a:b], [depth] * (b - a)) for a, b in pairwise(starts_of(items))]
 
 
 def recording_of(heads: Heads, judge: Judge, task: Task, runner: Runner, graded: bool) -> Recording:
@@ -81,7 +81,7 @@ class GroupRecording(Recording):
         self, confidence: Array, heads: Heads, judge: Judge, task: Task, runner: Runner
     ) -> None:
         self._heads, self._judge, self._task = heads, judge, task
-        self._starts, self._top_k = _starts(judge.items), task.top_k or 1
+        self._starts, self._top_k = starts_of(judge.items), task.top_k or 1
         groups = [
             ([start + row for row in group], len(group) == len(item.rows))
             for item, start in zip(judge.items, self._starts, strict=False)
@@ -123,5 +123,5 @@ class GroupRecording(Recording):
         return np.array(found)
 
 
-def _starts(items: Sequence[Item]) -> list[int]:
+def starts_of(items: Sequence[Item]) -> list[int]:
     return list(np.cumsum([0, *(len(item.rows) for item in items)]).tolist())

@@ -11,7 +11,8 @@ from offramp.calibrate import timing
 from offramp.calibrate.encoder import costs
 from offramp.calibrate.encoder.classes import class_losses, far_above, require_rows
 from offramp.calibrate.encoder.judge import Judge, count_rows, depths_of, logits_of
-from offramp.calibrate.encoder.recording import Costs, Recording, recording_of
+from offramp.calibrate.encoder.recording import Costs, Recording, at_depth, recording_of
+from offramp.calibrate.encoder.reruns import Reruns
 from offramp.calibrate.encoder.workbench import BATCH_SIZE, Workbench
 from offramp.calibrate.losses import differs
 from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
@@ -27,6 +28,7 @@ from offramp.runtime.certificate import Certificate
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.tasks import scores_of
+from offramp.runtime.tracker import Outcome
 
 SPEED_TOKENS = 3_000
 RUN_ALONE = 64  # of the served plan's rows, to show that batching changes nothing
@@ -44,6 +46,8 @@ class EncoderTrials(Trials):
         super().__init__(bench.settings, bench.encode(rows), replays)
         self.bench, self._info, self._rows, self._name = bench, bench.bundle.info, rows, name
         self._recordings: dict[Plan, Recording] = {}
+        self._reruns: dict[Plan, Reruns] = {}
+        self._finer: dict[tuple[str, int], Outcome] = {}  # by precision and position
         self._runs: dict[Plan, Run] = {}
 
     @cached_property
@@ -55,6 +59,11 @@ class EncoderTrials(Trials):
         """By plan with no exits. A lever that proposes another such plan adds its costs."""
         return {Plan(p): x for p, x in costs.measure_costs(self.bench, self.items).items()}
 
+    def add_costs(self, plan: Plan, rival: Plan) -> None:
+        """For a plan that is the rival with less work in its layers."""
+        found = costs.lighter_costs(self.bench, self.items, plan, rival, self.costs[rival])
+        self.costs[plan] = found
+
     def recording(self, plan: Plan) -> Recording:
         if (base := plan.without_exits) not in self._recordings:
             judge, chain = self.judge, self.bench.every_head(base)
@@ -62,16 +71,44 @@ class EncoderTrials(Trials):
             with bar(f"Every head on {self._name}: {base}", len(rows)) as progress:
                 heads = chain.trace(rows, BATCH_SIZE, progress.update)
             task, graded = self.bench.task, self.bench.loss.graded
-            self._recordings[base] = recording_of(heads, judge, task, chain.runner, graded)
+            found = self._recordings[base] = recording_of(heads, judge, task, chain.runner, graded)
+            if base == Plan(base.precision):
+                last = enumerate(at_depth(heads, self.items, len(heads)))
+                self._finer |= {(base.precision, index): outcome for index, outcome in last}
+            if not task.row_groups:  # a rerun then reads only the last, and the rest may be large
+                heads = [heads[-1]] * len(heads)
+            self._reruns[base] = Reruns(found, heads, judge, task, self._unpruned)
         return self._recordings[base]
 
-    def estimate(self, plan: Plan) -> Estimate:
-        """Its time is worked out from the costs, as a share of the finest precision's."""
+    def reruns(self, plan: Plan) -> Reruns:
+        self.recording(plan)
+        return self._reruns[plan.without_exits]
+
+    def _unpruned(self, precision: str, positions: Sequence[int]) -> list[Outcome]:
+        """The outcomes of the whole model. Only these inputs are run, if none was yet."""
+        if precision == "fp32":
+            return [self.judge.original[index] for index in positions]
+        if new := [index for index in positions if (precision, index) not in self._finer]:
+            chain = self.bench.load(self.bench.policy(Plan(precision)))
+            found = self.bench.run(chain, [self.items[index] for index in new], BATCH_SIZE)
+            self._finer |= {(precision, i): x for i, x in zip(new, found, strict=True)}
+        return [self._finer[precision, index] for index in positions]
+
+    def mean_ms(self, plan: Plan) -> float:
+        """Worked out from the costs."""
         ms = self.costs[plan.without_exits].mean_ms(self.recording(plan), plan.thresholds)
+        if plan.rerun:
+            ms += self.reruns(plan).share(plan) * self.costs[Plan(plan.rerun[0])].through_ms[-1]
+        return ms
+
+    def estimate(self, plan: Plan) -> Estimate:
+        """Its time is a share of the finest precision's."""
         finest = self.costs[Plan(self.settings.precisions[0])].through_ms[-1]
-        return Estimate(plan, self.loss(plan), float(ms / finest))
+        return Estimate(plan, self.loss(plan), float(self.mean_ms(plan) / finest))
 
     def _estimate_losses(self, plan: Plan) -> Array:
+        if plan.rerun:
+            return self.reruns(plan).losses(plan)
         return self.recording(plan).losses(plan.thresholds).astype(float)
 
     def clock(self, plans: Sequence[Plan], step: str) -> dict[Plan, float]:
@@ -98,10 +135,10 @@ class EncoderTrials(Trials):
         parts = (items[:RUN_ALONE], 1), (items[RUN_ALONE:], BATCH_SIZE)
         with bar("Confirming on the served graphs", count_rows(items)) as progress:
             found = [x for part, n in parts for x in bench.run(chain, part, n, progress.update)]
-        run = Run(judge.losses(found), depths_of(found))
+        run = Run(judge.losses(found), depths_of(found), reruns=sum(x.rerun for x in found))
         if plan != ORIGINAL:
-            replay, exits = self.recording(plan), plan.thresholds
-            pairs = (run.depths, replay.depths(exits)), (run.losses, replay.losses(exits))
+            depths = self.recording(plan).depths(plan.thresholds)
+            pairs = (run.depths, depths), (run.losses, self._estimate_losses(plan))
             moved = max(int((~np.isclose(a, b, atol=SAME_LOSS)).sum()) for a, b in pairs)
             if moved > max(1, ROUNDING_SHARE * len(run.depths)):
                 raise OfframpError(
@@ -166,6 +203,7 @@ class EncoderTrials(Trials):
             notes=notes
             + query_notes(splits, settings.top_k)
             + far_above(classes, settings.tolerance),
+            rerun_share=served.run.reruns / len(self.items) if served.plan.rerun else None,
             by_class=tuple(classes) if settings.per_class else (),
             **shared,
         )

@@ -5,23 +5,21 @@ from itertools import pairwise
 from typing import Any
 
 from offramp import store
+from offramp.calibrate.encoder.backbones import Backbones
 from offramp.calibrate.encoder.judge import Judge, count_rows
 from offramp.calibrate.gpu_graphs import parts
-from offramp.calibrate.levers import applied
 from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.settings import Settings
 from offramp.data.rows import Row
-from offramp.graphs.lowerings import encoder_graphs, stored
-from offramp.graphs.spec import EncoderSpec, ExitHeads
+from offramp.graphs.lowerings import encoder_graphs
 from offramp.progress import bar
 from offramp.runtime.backends import BACKENDS, CPU
 from offramp.runtime.bundle import Bundle
 from offramp.runtime.encoder_pipeline import EncoderPipeline, task_of
-from offramp.runtime.errors import OfframpError
-from offramp.runtime.loop import NEVER, Chain
+from offramp.runtime.loop import ALWAYS, NEVER, Chain
 from offramp.runtime.losses import loss_for
 from offramp.runtime.pipelines import thread_count
-from offramp.runtime.schema import Policy, Stage
+from offramp.runtime.schema import UNPRUNED, Policy, Rerun, Stage
 from offramp.runtime.tasks import Item
 from offramp.runtime.tracker import Outcome, outcomes
 
@@ -36,15 +34,7 @@ class Workbench:
         self.margin = settings.margin or bundle.info.margin
         self.task = task_of(bundle, settings.top_k)
         self.loss = loss_for(bundle.info.task, self.margin, settings.top_k, settings.distance)
-        self._heads = bundle.read(bundle.info.heads, ExitHeads).heads
-        self._specs = {
-            p: bundle.read(name, EncoderSpec) for p, name in bundle.manifest.specs.items()
-        }
-        layers = bundle.info.num_layers
-        if {*self._heads} != {*range(1, layers)} or any(
-            len(x.layers) != layers for x in self._specs.values()
-        ):
-            raise OfframpError(f"damaged bundle: its specs or heads are not for {layers} layers")
+        self.backbones, self._depths = Backbones(bundle), range(1, bundle.info.num_layers)
 
     def policy(self, plan: Plan, layered: bool = False) -> Policy:
         """Write a plan's graphs. Unless `layered`, layers between live exits share one."""
@@ -55,12 +45,13 @@ class Workbench:
 
     def _written(self, plan: Plan, layered: bool) -> Policy:
         info, measure, exits = self.bundle.info, self.settings.encoder_measure, plan.thresholds
-        spec = applied(self._specs[stored(plan.precision)], plan, self._specs)
+        spec, heads, rerun = self.backbones.spec(plan), self.backbones.heads(plan), None
         graphs, stages = encoder_graphs(self.backend.lowering, plan.precision), []
         cuts = range(1, info.num_layers) if layered else exits
         for done, depth in pairwise([0, *cuts, info.num_layers]):
             if depth in exits:
-                graph = graphs.exit_stage(spec, done, depth, self._heads[depth], info.task, measure)
+                own = None if exits[depth] == ALWAYS else measure
+                graph = graphs.exit_stage(spec, done, depth, heads[depth], info.task, own)
             elif depth < info.num_layers:
                 graph = graphs.layer_graph(spec, depth)
             else:
@@ -68,6 +59,10 @@ class Workbench:
             name = f"stage_{done + 1:02}-{depth:02}.{plan.precision}.*.onnx"
             file = store.put(self.bundle.folder, name, graph)
             stages.append(Stage(graph=file, depth=depth, threshold=exits.get(depth)))
+        if plan.rerun:
+            precision, gap = plan.rerun
+            (whole,) = self.policy(Plan(precision)).graphs
+            rerun = Rerun(gap=gap, precision=precision, graph=whole)
         used = measure if exits else None
         return Policy(
             precision=plan.precision,
@@ -75,6 +70,9 @@ class Workbench:
             stages=tuple(stages),
             top_k=self.settings.top_k,
             options=dict(plan.options),
+            weights=plan.weights,
+            merged=plan.merged,
+            rerun=rerun,
         )
 
     def load(self, policy: Policy) -> Chain:
@@ -85,15 +83,15 @@ class Workbench:
 
     def every_head(self, base: Plan) -> Chain:
         """All heads run, and no row leaves by them."""
-        if self.backend.on_host:
-            return self.load(self.policy(base.with_exits(dict.fromkeys(self._heads, NEVER))))
+        if self.backend.on_host or base.weights != UNPRUNED:
+            return self.load(self.policy(base.with_exits(dict.fromkeys(self._depths, NEVER))))
         # The graphs that `offramp build` makes TensorRT plans of.
         precision, measure = base.precision, self.settings.encoder_measure
         stages = tuple(
             Stage(
                 graph=store.put(self.bundle.folder, name, graph),
                 depth=depth,
-                threshold=NEVER if name.startswith("head") and depth in self._heads else None,
+                threshold=NEVER if name.startswith("head") and depth in self._depths else None,
             )
             for name, depth, graph in parts(self.bundle, self.backend.lowering, precision, measure)
         )

@@ -7,7 +7,16 @@ whatever is served.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from offramp.calibrate.levers import exits, fp32_layers, precision, screen, token_exits
+from offramp.calibrate.levers import (
+    exits,
+    fp32_layers,
+    merging,
+    precision,
+    pruning,
+    rerun,
+    screen,
+    token_exits,
+)
 from offramp.calibrate.plan import Estimate, Plan
 from offramp.calibrate.power import Power
 from offramp.calibrate.settings import Settings
@@ -29,8 +38,11 @@ LEVERS = (  # in the order in which they run
     Lever("precision", True, precision.for_generator, None),
     Lever("precision", False, precision.for_encoder, None),
     Lever(fp32_layers.NAME, False, fp32_layers.propose, fp32_layers.apply),
+    Lever("pruning", False, pruning.propose, None),
+    Lever("merging", False, merging.propose, None),
     Lever("exits", True, token_exits.propose, None),
     Lever("exits", False, exits.propose, None),
+    Lever("rerun", False, rerun.propose, None),
 )
 
 
@@ -40,8 +52,8 @@ def levers_for(settings: Settings) -> list[Lever]:
 
 
 def applied(spec: EncoderSpec, plan: Plan, specs: Mapping[str, EncoderSpec]) -> EncoderSpec:
-    """The spec as the plan's options change it."""
+    """The spec as the plan's options and its merging change it."""
     changes = {lever.name: lever.apply for lever in LEVERS if lever.apply}
     for name, layers in plan.options:
         spec = changes[name](spec, layers, specs)
-    return spec
+    return merging.apply(spec, plan.merged) if plan.merged else spec

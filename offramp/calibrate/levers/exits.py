@@ -8,20 +8,23 @@ import numpy as np
 
 from offramp.calibrate.encoder.recording import Costs, Recording
 from offramp.calibrate.paths import frontier
-from offramp.calibrate.plan import Estimate, Exits, Plan
+from offramp.calibrate.plan import ORIGINAL, Estimate, Exits, Plan
 from offramp.calibrate.power import Power
+from offramp.runtime.loop import ALWAYS
 
 if TYPE_CHECKING:
     from offramp.calibrate.encoder.trials import EncoderTrials
 
 THRESHOLDS_TRIED = 150
 LEAST_GAIN = 0.01  # a head spends error budget, so it must save this share of the time
+FASTER, SURE = 0.8, 0.98  # a share of the original's time, and a chance to pass
 # Shares of the tolerance. Where each plan needs engines of its own, only these are tried.
 SHORTLISTED = (0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
 def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[Estimate]:
-    with_exits = [each for base in found for each in _sweep(base.plan, tune)]
+    swept = [x.plan for x in found if x.plan != ORIGINAL or _needs_fp32(found, power)]
+    with_exits = [each for base in swept for each in (*_sweep(base, tune), *_cuts(base, tune))]
     if tune.replays:
         return found + with_exits
     # The clock decides, since a launch and a wait cost the same however few rows stay.
@@ -31,6 +34,21 @@ def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[
         for each in _shortlist(frontier(found + with_exits, tune.least_gain), tune)
         if each.plan.exits
     ]
+
+
+def _needs_fp32(found: list[Estimate], power: Power) -> bool:
+    """Recording it takes longest, and is of no use if a faster backbone is all but sure to pass."""
+    losses = [each.loss for each in found if each.time < FASTER]
+    least_level = power.tune.settings.delta / 10
+    return power.for_curve or not losses or power.chances([min(losses)], least_level)[0] < SURE
+
+
+def _cuts(base: Plan, tune: "EncoderTrials") -> Iterator[Estimate]:
+    """Static cuts: every row leaves after one layer, so no confidence is needed."""
+    recording = tune.recording(base)
+    for depth in range(1, recording.inconsistent.shape[1]) if len(recording.inconsistent) else ():
+        if tune.loss(plan := base.with_exits({depth: ALWAYS})) <= tune.settings.tolerance:
+            yield tune.estimate(plan)
 
 
 def _same(threshold: float, layers: int, depths: list[int]) -> Exits:
@@ -49,7 +67,7 @@ def _sweep(base: Plan, tune: "EncoderTrials") -> Iterator[Estimate]:
     recording, costs = tune.recording(base), tune.costs[base]
     for rule in RULES:
         worst, layers = tune.loss(base), recording.inconsistent.shape[1]
-        for threshold in _thresholds(recording):
+        for threshold in thresholds_of(recording):
             if exits := paying_exits(recording, costs, partial(rule, threshold, layers)):
                 found = tune.estimate(base.with_exits(exits))
                 # A lower threshold is not safer, whatever a finite sample says.
@@ -86,7 +104,7 @@ def _guesses(recording: Recording, depth: int, threshold: float) -> bool:
     return bool(spoiled > (recording.depths(exits) == depth).mean() / 2)
 
 
-def _thresholds(recording: Recording) -> list[float]:
+def thresholds_of(recording: Recording) -> list[float]:
     """Descending, and between the observed scores, clear of ties."""
     scores = np.unique(recording.confidence[np.isfinite(recording.confidence)]).astype(np.float64)
     between = (np.r_[0.0, scores][:-1] + scores) / 2

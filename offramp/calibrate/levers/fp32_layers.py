@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from offramp.calibrate.encoder.judge import count_within
 from offramp.calibrate.encoder.recording import Costs
 from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
 from offramp.calibrate.power import Power
@@ -57,8 +58,7 @@ def _by_sensitivity(tune: "EncoderTrials") -> list[int]:
     Changed answers are too rare to tell the layers apart.
     """
     bench, depths = tune.bench, range(1, tune.bench.bundle.info.num_layers + 1)
-    tokens = np.cumsum([sum(len(row.ids) for row in item.rows) for item in tune.items])
-    items = tune.items[: max(BATCH_SIZE, int(np.searchsorted(tokens, SAMPLE_TOKENS)))]
+    items = tune.items[: max(BATCH_SIZE, count_within(tune.items, SAMPLE_TOKENS))]
     errors = {}
     with bar("Finding the layers that int8 harms", len(depths), "layer") as progress:
         for depth in depths:

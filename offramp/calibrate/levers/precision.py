@@ -22,8 +22,13 @@ LADDER = (
 
 
 def for_encoder(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[Estimate]:
-    precisions = tune.settings.precisions
-    return [tune.estimate(replace(x.plan, precision=p)) for x in found for p in precisions]
+    return [
+        each
+        if precision == each.plan.precision
+        else tune.estimate(replace(each.plan, precision=precision))
+        for each in found
+        for precision in tune.settings.precisions
+    ]
 
 
 def for_generator(found: list[Estimate], tune: GeneratorTrials, power: Power) -> list[Estimate]:

@@ -14,6 +14,10 @@ class Layout(Graph, ABC):
     dtype: str  # of hidden states and matrix products
     index_dtype: str  # of token ids and lengths
 
+    # Set once tokens have been merged: how many each stands for [tokens], and the rows' lengths.
+    sizes: str | None = None
+    merged_lengths: str | None = None
+
     def add_input(self, name: str, dtype: str | None = None, *sizes: int) -> str:
         return self.input(name, dtype or self.index_dtype, self.shape_of(name, sizes))
 
@@ -24,7 +28,7 @@ class Layout(Graph, ABC):
         return self.add_input("hidden", self.dtype, width)
 
     def lengths(self) -> str:
-        return self.add_input("lengths")
+        return self.merged_lengths or self.add_input("lengths")
 
     def upcast(self, x: str) -> str:
         return self.cast(x, "float32")

@@ -16,7 +16,10 @@ class PackedGraph(Layout):
     dtype, index_dtype = "float32", "int64"
 
     def shape_of(self, name: str, sizes: Sequence[int]) -> Shape:
-        return ["rows" if name in ("lengths", "logits", "confidence") else "tokens", *sizes]
+        return [
+            "rows" if name in ("lengths", "next_lengths", "logits", "confidence") else "tokens",
+            *sizes,
+        ]
 
     def columns(self) -> str:
         return self.op("Range", self.constant(0), self._longest(), self.constant(1))
@@ -61,6 +64,13 @@ class PackedGraph(Layout):
 
     def attention(self, query: str, key: str, value: str, spec: Attention, bias: str | None) -> str:
         scale = spec.scale if spec.positions else None
+        if self.sizes:  # a merged token draws as much attention as all that it stands for
+            by_key = self.op(
+                "Unsqueeze", self.pad(self.op("Log", self.sizes)), self.constant([1, 2])
+            )
+            queries = self.op("Gather", self.op("Shape", query), self.constant([1]))
+            shape = self.op("Concat", self.constant([1, 1]), queries, self.constant([1]), axis=0)
+            bias = self.op("Expand", by_key, shape)
         return self._attend(query, key, value, spec.num_heads, bias, scale)
 
     def first_token_attention(self, query: str, key: str, value: str, spec: Attention) -> str:

@@ -45,10 +45,14 @@ class EncoderScheduler:
         return bool(self._loop.waiting)
 
     def step(self, new: list[Request]) -> None:
+        if new:
+            self._start(new)
+        else:
+            self._loop.resume(min(self._loop.waiting))
+        self._tracker.rerun()
+
+    def _start(self, new: list[Request]) -> None:
         loop = self._loop
-        if not new:
-            loop.resume(min(loop.waiting))
-            return
         self._tracker.start(new, [request.encoded for request in new])
         for index in sorted(loop.waiting):
             if index in loop.waiting and self._overtaken.get(index, 0) >= PATIENCE:

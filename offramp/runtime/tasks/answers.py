@@ -1,5 +1,6 @@
 """Extractive question answering, with the defaults of transformers 4.57's pipeline."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -73,19 +74,30 @@ class Extract(Task):
         return Item(rows, _Details(context, encoding, windows))
 
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Answer:
-        context, encoding, windows = item.details
-        found: dict[str, list[Any]] = {}
-        for window, each in zip(windows, logits, strict=True):
-            for score, first, last in _spans(window, each):
-                start, end = trimmed(context, *_whole_words(encoding, window.tokens, first, last))
-                found.setdefault(context[start:end].lower(), [0.0, start, end])[0] += score
-        score, start, end = max(found.values(), key=lambda span: span[0], default=(0.0, 0, 0))
+        context, found = item.details.context, _candidates(item, logits)
+        score, start, end = max(found, key=lambda span: span[0], default=(0.0, 0, 0))
         common: dict[str, Any] = {"exit_layer": max(depths, default=0), "truncated": item.truncated}
         return Answer(answer=context[start:end], start=start, end=end, score=score, **common)
+
+    def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
+        """The logarithm of how many times likelier the answer is than the next."""
+        scores = sorted((span[0] for span in _candidates(item, logits)), reverse=True)
+        return math.log(scores[0] / scores[1]) if scores[1:] and scores[1] > 0 else math.inf
 
     def sureness(self, confidence: Array, active: Array, top_k: int) -> Array:
         best = np.where(active, confidence, -np.inf).max(-1, keepdims=True)
         return np.broadcast_to(best, confidence.shape)
+
+
+def _candidates(item: Item, logits: Sequence[Any]) -> list[list[Any]]:
+    """The score, start and end of each distinct text."""
+    context, encoding, windows = item.details
+    found: dict[str, list[Any]] = {}
+    for window, each in zip(windows, logits, strict=True):
+        for score, first, last in _spans(window, each):
+            start, end = trimmed(context, *_whole_words(encoding, window.tokens, first, last))
+            found.setdefault(context[start:end].lower(), [0.0, start, end])[0] += score
+    return list(found.values())
 
 
 def _spans(window: _Window, logits: Array) -> Iterator[tuple[float, int, int]]:

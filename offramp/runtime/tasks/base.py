@@ -1,5 +1,6 @@
 """What a task is: how an input becomes rows of tokens, and their logits a result."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -35,13 +36,14 @@ class Item(NamedTuple):
 class Result:
     exit_layer: int
     truncated: bool
+    rerun: bool = False  # it ended in doubt, and this answer is the unpruned model's
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as `offramp run` prints them: `truncated` appears only when true."""
+        """The fields as `offramp run` prints them: `truncated` and `rerun` only when true."""
         answer = dict(vars(self))
         last = {name: answer.pop(name) for name in ("score", "exit_layer") if name in answer}
-        flag = {"truncated": True} if answer.pop("truncated") else {}
-        return answer | last | flag
+        flags = {name: True for name in ("truncated", "rerun") if answer.pop(name)}
+        return answer | last | flags
 
 
 class Task(ABC):
@@ -79,6 +81,10 @@ class Task(ABC):
     @abstractmethod
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Any:
         """From the finite logits of each of its rows, and the layers that they left after."""
+
+    def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
+        """How far its result is from being another one. A rerun is for inputs with a small gap."""
+        return math.inf
 
     def canary(self, text: Text) -> Any:
         """A synthetic input, made from a synthetic text."""

@@ -75,6 +75,11 @@ class Tag(Task):
                 entities.append(Entity(kind, score, self.tokenizer.joined(pieces), start, end))
         return Entities(entities=tuple(entities), exit_layer=depths[0], truncated=item.truncated)
 
+    def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
+        """That of its least certain token."""
+        best_two = np.sort(logits[0][list(item.details.offsets)], -1)[:, -2:]
+        return float(np.diff(best_two).min(initial=np.inf))
+
     def _words(self, item: Item) -> list[list[int]]:
         words: list[list[int]] = []
         for at, (start, end) in item.details.offsets.items():

@@ -1,5 +1,6 @@
 """One label, a set of labels or a score, as transformers' text-classification pipeline gives."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -42,6 +43,10 @@ class Classify(Regress):
     outputs = {"label": "BYTES"} | OF_SCORES
     one_label = True
 
+    def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
+        first, second = heapq.nlargest(2, logits[0])
+        return float(first - second)
+
     def _of(self, scores: list[float], **common: Any) -> Classification:
         top = max(scores)
         return Classification(label=self.info.labels[scores.index(top)], score=top, **common)
@@ -51,6 +56,9 @@ class ClassifyMany(Classify):
     objective = "sigmoid"
     outputs = {"label": "BYTES", "labels": "BYTES"} | OF_SCORES
     one_label = False
+
+    def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
+        return float(min(map(abs, logits[0])))
 
     def _of(self, scores: list[float], **common: Any) -> MultiLabel:
         chosen = (label for label, x in zip(self.info.labels, scores, strict=True) if x > 0.5)

@@ -1,5 +1,6 @@
 """Reranking with a cross-encoder. A candidate leaves once it is far behind the top k."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,15 @@ class Rank(Task):
             exit_layer=max(depths, default=0),
             truncated=item.truncated,
         )
+
+    def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
+        """Between the last of the top k and its next rival, among those that ran the furthest."""
+        last = max(depths)
+        found = sorted(
+            (x[0] for x, n in zip(logits, depths, strict=True) if n == last), reverse=True
+        )
+        k = item.top_k
+        return float(found[k - 1] - found[k]) if k < len(found) else math.inf
 
     def canary(self, text: Text) -> Query:
         query, document = super().canary(text)

@@ -1,0 +1,109 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import offramp
+from offramp import api
+from offramp.calibrate.encoder.trials import EncoderTrials
+from offramp.calibrate.encoder.workbench import Workbench
+from offramp.calibrate.levers.exits import thresholds_of
+from offramp.calibrate.plan import Plan
+from offramp.calibrate.settings import Settings
+from offramp.cli.report import describe_bundle
+from offramp.data.rows import read_rows, source_of
+from offramp.profile.job import profile
+from offramp.profile.schema import SERVED, WITHOUT_RERUN
+from offramp.runtime import canaries
+from offramp.runtime.bundle import open_bundle
+from offramp.runtime.loading import Loaded, Options
+from offramp.runtime.model import Model
+from tests import tiny, tiny_tasks
+from tests.levers.conftest import FAMILIES
+
+
+def same(result):
+    fields = result.to_dict()
+    kept = {k: v for k, v in fields.items() if k not in ("score", "scores", "entities")}
+    return kept, [(x["entity_group"], x["start"], x["end"]) for x in fields.get("entities", ())]
+
+
+@pytest.mark.parametrize("task", ["classification", *FAMILIES])
+def test_serving_does_what_calibration_worked_out(pruned, tmp_path, task):
+    bundle = open_bundle(shutil.copytree(pruned(task).bundle, tmp_path / "bundle"))
+    given = tiny.texts(80, 3) if task == "classification" else tiny_tasks.rows(task, 50, 3)
+    rows = list(read_rows(source_of(given), {}, bundle.info.kind))
+    bench = Workbench(bundle, Settings(threads=1).for_task(task))
+    trials = EncoderTrials(bench, rows, "the rows")
+    base = Plan("int8", weights=[*bundle.info.pruned][-1])
+    thresholds = thresholds_of(trials.recording(base))
+    plan = base.with_exits({2: thresholds[len(thresholds) // 6]})
+    gaps = np.unique(trials.reruns(plan).gaps(plan))
+    middle = np.isfinite(gaps).sum() // 2
+    plan = replace(plan, rerun=("fp32", float(gaps[middle - 1 : middle + 1].mean())))
+
+    run = trials.run(plan)
+    np.testing.assert_allclose(run.losses, trials.reruns(plan).losses(plan))
+    assert 0 < run.reruns < len(rows)
+    assert trials.loss(plan) < trials.loss(replace(plan, rerun=None))
+    assert trials.mean_ms(plan) > trials.mean_ms(replace(plan, rerun=None))
+
+    inputs = [row.input for row in rows]
+    with Model(Loaded(bench.pipeline(bench.policy(plan))), Options(1)) as model:
+        alone, batched = (model.predict(inputs, size) for size in (1, 32))
+        queued = [each.result(20) for each in [model.submit(x) for x in inputs]]
+    assert list(map(same, alone)) == list(map(same, batched)) == list(map(same, queued))
+    assert sum(x.rerun for x in alone) == run.reruns
+    assert all(("rerun" in x.to_dict()) == x.rerun for x in alone)
+    if task != "reranking":  # whose candidates that left early keep their scores
+        assert not run.losses[[x.rerun for x in alone]].any()
+
+
+@pytest.fixture(scope="module")
+def rerunning(pruned, tmp_path_factory):
+    """At a tolerance that its levels cannot meet by themselves."""
+    bundle = shutil.copytree(pruned("classification").bundle, tmp_path_factory.mktemp("r") / "b")
+    api.calibrate(bundle, tiny.texts(2000, seed=4), tolerance=0.06, without="exits", threads=1)
+    return bundle
+
+
+def test_it_makes_a_coarse_plan_certifiable(rerunning, tmp_path):
+    bundle = open_bundle(rerunning)
+    policy, certificate = bundle.target("cpu")
+    assert (policy.weights != "original", bool(policy.rerun)) == (True, True)
+    assert policy.rerun.graph in certificate.artifacts
+    assert certificate.speed.gains["rerun"] < 1 < certificate.speed.gains["pruning"]
+    assert f"{certificate.rerun_share:.1%} rerun in " in describe_bundle(bundle)
+    found = api.evaluate(rerunning, tiny.texts(500, seed=6), threads=1)
+    assert found.disagreement < 0.07
+    assert found.reruns / 500 == pytest.approx(certificate.rerun_share, abs=0.05)
+
+    other = shutil.copytree(rerunning, tmp_path / "bundle")
+    without = api.calibrate(other, tiny.texts(2000, seed=4), without=["exits", "rerun"], threads=1)
+    assert without.rerun_share is None
+    assert without.speed.served_ms > certificate.speed.served_ms
+
+
+def test_the_canaries_cover_its_graph(rerunning):
+    model, certificate = (x := offramp.load(rerunning))._loaded.pipeline, x.certificate
+    assert canaries.replay(certificate, model)
+    model.chain.rerun = model.chain.rerun.model_copy(update={"graph": model.chain.stages[0].graph})
+    assert not canaries.replay(certificate, model)
+
+
+def test_the_profile_shows_what_it_costs(rerunning, tmp_path, monkeypatch):
+    monkeypatch.setattr("offramp.profile.job.footprint", lambda *x: _measured(*x))
+    data, page = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.texts(64, 7)), tmp_path / "a.html"
+    found = profile(rerunning, data, {}, batch_sizes=[1], repeats=1, report=page)
+    (run,) = found.runs
+    assert {SERVED, WITHOUT_RERUN} <= run.systems.keys() & found.footprints.keys()
+    assert (found.reruns > 0, run.split_ms["rerun"] > 0) == (True, True)
+    assert f"pruning {found.gains['pruning']:.2f}" in page.read_text()
+
+
+def _measured(root, backend, threads, policy, texts):
+    """In this process, which is quicker than a new one."""
+    from offramp.profile.footprint import _measure
+
+    return _measure(str(root), backend, threads, policy and policy.model_dump(), texts)
