@@ -19,7 +19,6 @@ RACED = ("sst2", "ag_news", "stsb")
 SECTIONS = (
     *RACED,
     *more_tasks.NAMES,
-    "images",
     "overheads",
     "scale",
     "cats",
@@ -49,8 +48,6 @@ def main(
             race.compare(*works(section), rounds)
         elif section in more_tasks.NAMES:
             more_tasks.compare(*works(section), rounds)
-        elif section == "images":
-            more_tasks.images(data, work, threads)
         elif section == "overheads":
             costs.overheads(works(*RACED))
         elif section == "scale":

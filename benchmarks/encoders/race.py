@@ -1,9 +1,11 @@
 """Races offramp against its peers and a static cut on held-out rows. See docs/benchmarks.md."""
 
+import math
 import os
 import random
 import sys
 from contextlib import ExitStack
+from itertools import product
 from typing import Any
 
 import figures
@@ -13,18 +15,27 @@ from encoders.works import Work
 from harness import Results, Worker, ask, race, start
 
 import offramp
+from offramp import api
+from offramp.calibrate.encoder.backbones import plan_of
 from offramp.calibrate.pvalues import binomial_interval
 from offramp.graphs.spec import EncoderSpec, Mlp
 from offramp.graphs.weights import read_weight
 from offramp.runtime.bundle import Bundle, open_bundle
+from offramp.runtime.hardware import instructions
+from offramp.runtime.inputs import Picture
 from offramp.runtime.tasks import TASKS
 
-BACKENDS = ("cpu", "openvino")
+# Without VNNI, OpenVINO's int8 is slower than its fp32, so it is no contender there.
+HAS_VNNI = "vnni" in instructions()
+BACKENDS = ("cpu", "openvino") if HAS_VNNI else ("cpu",)
 BATCH_SIZES = (1, 8, 32)
-HEAT_SHARE = 6  # every peer runs a sixth of the rows
+ROUNDS = 3
+HEAT_SHARE = 8  # every peer runs an eighth of the rows
 DRIFT = 4 / 3  # a peer this near to the heat's fastest may be the faster, so it goes on too
-SLOW_TO_WARM = "OpenVINO int8"  # it compiles kernels for each new shape, so it always goes on
-TURNS = {1: 32, 8: 128, 32: 128}  # rows that a system answers before the next takes over
+FAR = 1.5  # times the fastest peer at batch 8
+LEVERS = ("precision", "pruning", "merging", "exits", "rerun")
+SLOW_TO_WARM = "OpenVINO int8"  # it compiles kernels for each new shape, so with VNNI it goes on
+BATCHED_TURN = 128  # rows that a system answers before the next takes over
 OPTIMUM_GRAPHS = {
     "Optimum fp32, O2": "model_optimized.onnx",
     "Optimum fp32, plain": "model.onnx",
@@ -34,67 +45,85 @@ OPTIMUM_GRAPHS = {
 
 
 def compare(work: Work, rounds: int | None) -> None:
-    rounds = rounds or work.task.rounds
-    rows = [row.input[:2] if row.input[1] else row.input.text for row in work.test]
-    bundle, raced, heat = open_bundle(work.bundle()), work.task.raced, work.task.raced // HEAT_SHARE
-    plain = TASKS[bundle.info.task].labelled
-    os.environ["STEPS_OF"] = "" if plain else str(bundle.root)  # read by the peers' workers
+    task, bundle = work.task, open_bundle(work.bundle())
+    rows = [_as_sent(row.input) for row in work.test[: task.raced]]
+    own_steps = TASKS[bundle.info.task].labelled or bundle.info.kind == "images"
+    os.environ["STEPS_OF"] = "" if own_steps else str(bundle.root)  # read by the peers' workers
     peers, ours = _peers(work), {}
-    for tolerance in work.task.tolerances:
+    for tolerance in sorted(task.tolerances):
         level = f"at {tolerance * 100:g}%"
-        if plain:
+        if task.cut:
             ours[f"static cut {level}"] = [sys.executable, "static", *static_cut(work, tolerance)]
         for backend in BACKENDS:
             how = [sys.executable, "offramp", work.calibrated(tolerance, backend), backend]
             ours[f"offramp {level}, {backend}"] = how
     with offramp.load(bundle.root, full=True, threads=work.threads) as model:
-        original = [
-            result.to_dict() for result in model.predict(rows[: len(rows) if plain else raced])
-        ]
+        original = [result.to_dict() for result in model.predict(rows)]
 
     with ExitStack() as stack:
         workers = {
             name: stack.enter_context(start(work.threads, *how))
             for name, how in (peers | ours).items()
         }
-        heats = {}
-        for size in BATCH_SIZES:
-            for worker in workers.values():  # compiles kernels and grows arenas
-                ask(worker, rows[: max(heat // 2, size)], size)
-            entrants = {name: (workers[name], size) for name in peers}
-            heats[size] = race(entrants, rows[:heat], max(rounds // 2, 1), TURNS[size])
-        lines = (
-            [
-                name,
-                *(ms[name] for ms, _ in heats.values()),
-                (_changed(bundle, found, original), heat),
-            ]
-            for name, found in heats[1][1].items()
-        )
-        columns = _by_size("{:.1f}") | {"differs": "{} of {}"}
-        figures.table(f"{work.task.title}, heat", columns, lines)
-
-        races = {}
+        heats, races = _heats(work, {name: workers[name] for name in peers}, rows), {}
         for size in BATCH_SIZES:
             # offramp splits a batch that would run slower whole, so a peer may do so too.
-            allowed = [n for n in BATCH_SIZES if n == size or 1 < n < size]
-            best = {name: min((heats[n][0][name], n) for n in allowed) for name in peers}
+            allowed = [n for n in heats if n == size or 1 < n < size]
+            best = {name: min((heats[n][name], n) for n in allowed) for name in peers}
             near = DRIFT * min(best.values())[0]
-            fastest = [name for name in peers if best[name][0] <= near or name == SLOW_TO_WARM]
+            fastest = [x for x in peers if best[x][0] <= near or (HAS_VNNI and x == SLOW_TO_WARM)]
             entrants = {name: (workers[name], best[name][1]) for name in fastest}
             entrants |= {name: (workers[name], size) for name in ours}
-            races[size] = race(entrants, rows[:raced], rounds, TURNS[size])
+            turn = task.turn if size == 1 else BATCHED_TURN
+            races[size] = race(entrants, rows, rounds or ROUNDS, turn)
         _print_races(work, bundle, races, list(peers), original)
         for name in (name for name in ours if name.startswith("offramp")):
-            found = _shuffled(workers[name], rows[: len(original)])
-            runs = [found[:raced], *(results[name] for _, results in races.values())]
+            runs = [_shuffled(workers[name], rows), *(found[name] for _, found in races.values())]
             by_row = ({(_answer(r), r["exit_layer"]) for r in x} for x in zip(*runs, strict=True))
-            print(
-                f"\n{name}: {_changed(bundle, found, original) / len(found):.1%} of "
-                f"{len(found):,} test rows differ, and {sum(len(seen) > 1 for seen in by_row)} of "
-                "the race's change with batch size or order",
-                flush=True,
-            )
+            moved = sum(len(seen) > 1 for seen in by_row)
+            print(f"\n{name}: {moved} of the rows change with batch size or order", flush=True)
+    _print_levers(work)
+
+
+def _as_sent(given: Any) -> Any:
+    if isinstance(given, Picture):
+        return str(given.source)
+    return given[:2] if given[1] else given.text
+
+
+def _heats(work: Work, peers: dict[str, Worker], rows: list[Any]) -> dict[int, dict[str, float]]:
+    """Milliseconds a row, by batch size. A peer that is far behind runs no larger batch."""
+    count, found, left = max(len(rows) // HEAT_SHARE, 8), {}, list(peers)
+    for size in BATCH_SIZES:
+        heat = rows[: max(count, size)]
+        for name in left:  # compiles kernels and grows arenas
+            ask(peers[name], heat[: max(count // 2, size)], size)
+        ms, _ = race({name: (peers[name], size) for name in left}, heat, 1, len(heat))
+        found[size] = dict.fromkeys(peers, math.inf) | ms
+        if size > 1:
+            left = [name for name in left if ms[name] <= FAR * min(ms.values())]
+    lines = ([name, *(_finite(ms[name]) for ms in found.values())] for name in peers)
+    figures.table(f"{work.task.title}, heat", _by_size("{:.1f}"), lines)
+    return found
+
+
+def _finite(ms: float) -> float | None:
+    return ms if ms < math.inf else None
+
+
+def _print_levers(work: Work) -> None:
+    """What each bundle serves, what its levers add, and its loss on all of the test rows."""
+    lines = []
+    for tolerance, backend in product(sorted(work.task.tolerances), BACKENDS):
+        root = work.bundle(tolerance)
+        (policy, certificate), name = open_bundle(root).target(backend), f"{tolerance:g}, {backend}"
+        found = api.evaluate(root, work.test_file, backend=backend, threads=work.threads)
+        gains = [certificate.speed.gains.get(lever) for lever in LEVERS]
+        judged = (found.disagreement, found.rows), found.mean_depth, found.reruns / found.rows
+        lines.append([name, str(plan_of(policy)), *gains, *judged])
+    columns = {"serves": "{}"} | dict.fromkeys(LEVERS, "{:.2f}")
+    columns |= {"loss": "{:.4f} on {}", "layers": "{:.2f}", "share rerun": "{:.1%}"}
+    figures.table(f"{work.task.title}, by lever", columns, lines)
 
 
 def _peers(work: Work) -> dict[str, list[Any]]:
@@ -109,12 +138,15 @@ def _peers(work: Work) -> dict[str, list[Any]]:
     ]
     np.savez(folder / "classifier.npz", *weights)
     peers = {"transformers": [sys.executable, "transformers", work.model()]}
-    peers |= {name: [python, "optimum", folder, graph] for name, graph in OPTIMUM_GRAPHS.items()}
+    for name, graph in OPTIMUM_GRAPHS.items():
+        if (folder / graph).exists():
+            peers[name] = [python, "optimum", folder, graph]
     for precision in ("fp32", "int8"):
         peers[f"OpenVINO {precision}"] = [python, "openvino", folder, precision]
     for precision, name in (("fp32", "float32"), ("int8", "int8")):
         how = [python, "ctranslate2-encoder", folder, name, getattr(head, "activation", "none")]
-        peers[f"CTranslate2 {precision}"] = how
+        if (folder / "ctranslate2").exists():
+            peers[f"CTranslate2 {precision}"] = how
     return peers
 
 
@@ -164,6 +196,8 @@ def _changed(bundle: Bundle, found: Results, original: Results) -> int:
 def _answer(result: dict[str, Any]) -> Any:
     if "entities" in result:
         return tuple((x["entity_group"], x["start"], x["end"]) for x in result["entities"])
+    if "labels" in result:
+        return tuple(result["labels"])
     return result["order"][0] if "order" in result else result.get("label", result.get("answer"))
 
 

@@ -22,7 +22,7 @@ def static_cut(work: Work, tolerance: float) -> tuple[object, ...]:
     """
     bundle, count = open_bundle(work.bundle(tolerance)), work.task.calibrated
     info, (_, certificate) = bundle.info, bundle.target("cpu")
-    exact_logits = recorded(work, "fp32")[0][:, :count]
+    exact_logits = recorded(work, "fp32", count)[0]
     epsilon, delta = exact(tolerance), 1 - exact(certificate.confidence)
 
     def passing(logits: np.ndarray) -> int:

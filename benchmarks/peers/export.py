@@ -21,6 +21,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 OPENVINO_TOKENS, OPENVINO_ROWS = 4_000, 64  # at most, to set the ranges of its static int8
 IMAGES = "image-classification"
 NOT_IN_CTRANSLATE2 = ("deberta-v2", "vit")
+NOT_OPTIMIZED = ("deberta-v2",)  # Optimum's O2 pass had not ended after six minutes
 
 
 def export_optimum(source: str, folder: Path, task: str) -> None:
@@ -28,9 +29,10 @@ def export_optimum(source: str, folder: Path, task: str) -> None:
     onnx_export_from_model(model, folder, task=task, do_validation=False)
     reader = AutoImageProcessor if task == IMAGES else AutoTokenizer
     reader.from_pretrained(source).save_pretrained(folder)
-    optimizer = ORTOptimizer.from_pretrained(folder, ["model.onnx"])
-    optimizer.optimize(AutoOptimizationConfig.O2(), folder)
-    for name in ("model", "model_optimized"):
+    if fused := model.config.model_type not in NOT_OPTIMIZED:
+        optimizer = ORTOptimizer.from_pretrained(folder, ["model.onnx"])
+        optimizer.optimize(AutoOptimizationConfig.O2(), folder)
+    for name in ("model", "model_optimized")[: 1 + fused]:
         # What Optimum's quantizer calls; its own command fails on the O2 graph.
         quantize_dynamic(
             folder / f"{name}.onnx",
@@ -40,7 +42,7 @@ def export_optimum(source: str, folder: Path, task: str) -> None:
             reduce_range=True,
             extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
         )
-    nodes = onnx.load(folder / "model_optimized_int8.onnx").graph.node
+    nodes = onnx.load(folder / f"{name}_int8.onnx").graph.node
     if not any(node.op_type == "QAttention" for node in nodes):
         print("Warning: Optimum's O2 pass left this model's attention unfused", file=sys.stderr)
 
