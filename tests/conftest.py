@@ -24,7 +24,7 @@ from offramp.export.job import export
 from offramp.graphs.flops import layer_flops
 from offramp.runtime.batches import PackedBatch
 from offramp.runtime.generation.loop import Decoder
-from tests import tiny, tiny_generators
+from tests import tiny, tiny_generators, tiny_pruned
 
 torch.set_num_threads(1)  # the models are tiny, and workers of `pytest -n` share the cores
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -143,6 +143,12 @@ def regressor(tmp_path_factory, fixed_costs):
 def multi_label(tmp_path_factory, fixed_costs):
     config = {"problem_type": "multi_label_classification"}
     return _export(tmp_path_factory, "distilbert", tiny.texts(800), config, tolerance=0.2)
+
+
+@pytest.fixture(scope="session")
+def pruned(tmp_path_factory, fixed_costs):
+    """A bundle with pruned levels for each task, shared."""
+    return lambda task: _once(tmp_path_factory, f"pruned-{task}", partial(tiny_pruned.export, task))
 
 
 @pytest.fixture(scope="session")

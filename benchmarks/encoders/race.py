@@ -142,7 +142,8 @@ def _peers(work: Work) -> dict[str, list[Any]]:
         if (folder / graph).exists():
             peers[name] = [python, "optimum", folder, graph]
     for precision in ("fp32", "int8"):
-        peers[f"OpenVINO {precision}"] = [python, "openvino", folder, precision]
+        if (folder / f"openvino_{precision}.xml").exists():
+            peers[f"OpenVINO {precision}"] = [python, "openvino", folder, precision]
     for precision, name in (("fp32", "float32"), ("int8", "int8")):
         how = [python, "ctranslate2-encoder", folder, name, getattr(head, "activation", "none")]
         if (folder / "ctranslate2").exists():

@@ -21,7 +21,8 @@ from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 OPENVINO_TOKENS, OPENVINO_ROWS = 4_000, 64  # at most, to set the ranges of its static int8
 IMAGES = "image-classification"
 NOT_IN_CTRANSLATE2 = ("deberta-v2", "vit")
-NOT_OPTIMIZED = ("deberta-v2",)  # Optimum's O2 pass had not ended after six minutes
+# Optimum's O2 pass had not ended on it after six minutes, and NNCF fails to read its graph.
+NOT_OPTIMIZED = ("deberta-v2",)
 
 
 def export_optimum(source: str, folder: Path, task: str) -> None:
@@ -51,6 +52,8 @@ def export_openvino(folder: Path, data: Path, task: str) -> None:
     reader = (AutoImageProcessor if task == IMAGES else AutoTokenizer).from_pretrained(folder)
     model = openvino.Core().read_model(folder / "model.onnx")
     openvino.save_model(model, folder / "openvino_fp32.xml", compress_to_fp16=False)
+    if AutoConfig.from_pretrained(folder).model_type in NOT_OPTIMIZED:
+        return
     feeds, tokens = [], 0
     for row in map(json.loads, data.read_text().splitlines()[:OPENVINO_ROWS]):
         if task == IMAGES:
@@ -58,9 +61,8 @@ def export_openvino(folder: Path, data: Path, task: str) -> None:
         else:
             encoded = reader(row["text"], row["text_pair"], truncation=True, return_tensors="np")
         feeds.append({value.any_name: encoded[value.any_name] for value in model.inputs})
-        if (
-            tokens := tokens + (197 if task == IMAGES else encoded.input_ids.size)
-        ) > OPENVINO_TOKENS:
+        tokens += 197 if task == IMAGES else encoded.input_ids.size
+        if tokens > OPENVINO_TOKENS:
             break
     int8 = nncf.quantize(
         model, nncf.Dataset(feeds), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(feeds)

@@ -1,4 +1,4 @@
-"""A bundle's pruned levels as floats, for a backend or a calibration that does not run int8.
+"""A bundle's pruned levels as floats, for a GPU, which does not run them in int8.
 
 Export stores them in int8 alone, which is a quarter of the size.
 """

@@ -91,8 +91,7 @@ def make_splits(
 def certify_bundle(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certificate:
     try:
         bundle = with_references(bundle)
-        prunes = "pruning" not in settings.without and settings.method == "ltt"
-        if isinstance(bundle, Bundle) and prunes and "int8" not in settings.precisions:
+        if isinstance(bundle, Bundle) and settings.prunes and "fp16" in settings.precisions:
             bundle = with_float_levels(bundle)
         if not BACKENDS[settings.backend].checked_at_export:
             full_model(bundle, settings.backend, thread_count(settings.threads))  # checks itself

@@ -47,7 +47,12 @@ class Plan:
     @property
     def backbone(self) -> Hashable:
         """What the plans of one path share."""
-        return self.number_format, self.options, self.weights, self.merged, self.rerun
+        return self.number_format, self.options, self.weights, self.merged
+
+    @property
+    def narrowed(self) -> bool:
+        """Whether it leaves out part of each layer's work."""
+        return self.weights != UNPRUNED or self.merged is not None
 
     def with_exits(
         self, exits: Exits, measure: str | None = None, decay: float | None = None

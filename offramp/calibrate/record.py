@@ -53,7 +53,7 @@ def evidence(tested: Sequence[Tested], sample: Sample, power: Power) -> dict[str
 def _path(tested: Tested, sample: Sample) -> TestedPath:
     path, last = tested.path, tested.verdicts[-1] if tested.verdicts else None
     return TestedPath(
-        base=str(path.steps[0].plan.with_exits({})),
+        base=str(path.steps[0].plan.without_exits),
         level=float(path.level),
         draws=len(sample),
         plans=len(path.steps),

@@ -14,6 +14,9 @@ from offramp.calibrate.power import Power
 
 PARTS = 10  # δ is divided in tenths
 MOST_PATHS = 6
+# Pruned and merged paths all fail where the tune rows flatter them, as training rows do. So the
+# best of the others gets this many parts in any case.
+RESERVED = 4
 
 
 def estimates(power: Power) -> list[Estimate]:
@@ -27,7 +30,8 @@ def estimates(power: Power) -> list[Estimate]:
 def paths(found: Sequence[Estimate], power: Power) -> list[Path]:
     """A path for each backbone, so that a chance failure of one does not block another.
 
-    Along a path only the exits grow bolder, so a plan that fails rarely hides one that would pass.
+    Along a path only the exits and the rerun grow bolder, so a plan that fails rarely hides one
+    that would pass.
     """
     tune, backbones = power.tune, defaultdict(list)
     for each in found:
@@ -62,7 +66,11 @@ def divided(steps: Sequence[Sequence[Estimate]], power: Power) -> tuple[list[Fra
         on_all = np.prod([own[n] for own, n in zip(slower, parts, strict=True)], axis=0)
         return float(times[0] + np.diff(times) @ on_all)
 
-    dealt = combinations_with_replacement(range(len(steps)), PARTS)
-    divisions = sorted(tuple(map(each.count, range(len(steps)))) for each in dealt)
+    whole, reserved = [n for n, own in enumerate(steps) if not own[0].plan.narrowed], []
+    if 0 < len(whole) < len(steps):
+        by_themselves, _ = divided([steps[n] for n in whole], power)
+        reserved = [whole[by_themselves.index(max(by_themselves))]] * RESERVED
+    dealt = combinations_with_replacement(range(len(steps)), PARTS - len(reserved))
+    divisions = sorted(tuple(map([*reserved, *x].count, range(len(steps)))) for x in dealt)
     best = min(divisions, key=lambda parts: (round(expected(parts), 6), -max(parts)))
     return [levels[n] for n in best], expected(best)

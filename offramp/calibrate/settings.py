@@ -172,6 +172,11 @@ class Settings:
             return ("fp32",)
         return BACKENDS[self.backend].precisions if self.precision == "auto" else (self.precision,)
 
+    @property
+    def prunes(self) -> bool:
+        """`--precision fp32` asks for the checkpoint's own layers, as a conformal method needs."""
+        return "pruning" not in self.without and self.precisions != ("fp32",)
+
     def test(self, grouped: bool) -> str:
         """Chosen by the kind of loss, never by its values. A group's mean is not 0 or 1."""
         graded = self.graded or (grouped and not self.worst_in_group)

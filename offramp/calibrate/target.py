@@ -11,7 +11,7 @@ from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError, warn
 from offramp.runtime.kinds import Distance, distance, kind_name
 from offramp.runtime.pipelines import thread_count
-from offramp.runtime.schema import PADDED, SAMPLING_FORMAT, Target
+from offramp.runtime.schema import FIRST_FORMAT, PADDED, SAMPLING_FORMAT, Target
 from offramp.runtime.targets import as_strict, certificates, first_to_replay, replaying
 
 PRECISIONS = {"precision", "encoder_precision"}  # a policy's fields
@@ -43,7 +43,7 @@ def write_target(
     for target in set(manifest.all_targets) - {new}:
         names = [target.certificate, *bundle.certificate(target.certificate).artifacts]
         files |= {name: manifest.files[name] for name in names}
-    needed = SAMPLING_FORMAT if kept else certificate.format_version
+    needed = max(certificate.format_version, SAMPLING_FORMAT if kept else FIRST_FORMAT)
     update = {
         "format_version": max(manifest.format_version, needed),
         "ledger": ledger_file,

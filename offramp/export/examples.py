@@ -23,6 +23,7 @@ from offramp.runtime.tokenizer import Tokens
 
 MOST_TOKENS = 600_000
 MOST_BYTES = 3 << 30  # of their states, which lie on disk while the heads are trained
+FEWEST_INPUTS = 20  # however long they are
 # Splices fill what the real rows leave of this much work: 300,000 tokens of a DistilBERT.
 FLOPS_BUDGET = 2.6e13
 MOST_SPLICES_A_ROW = 6
@@ -54,7 +55,8 @@ def make_examples(
     _, most = token_limits(spec, np.ones(1, int))
     for row in given:
         items.append(task.encode(row.input, row.where))
-        if (tokens := tokens + sum(len(each.ids) for each in items[-1].rows)) > most:
+        tokens += sum(len(each.ids) for each in items[-1].rows)
+        if tokens > most and len(items) >= FEWEST_INPUTS:
             break
     cut = min(round(len(items) * (1 - HELD_BACK)), len(items) - 1)
     parts = slice(cut), slice(cut, len(items))

@@ -21,7 +21,7 @@ from offramp.profile import tolerance_curve
 from offramp.profile.footprint import footprint
 from offramp.profile.latency import Samples, calls_of, race
 from offramp.profile.page import page
-from offramp.profile.schema import SERVED, Profile, Run
+from offramp.profile.schema import SERVED, WITHOUT_RERUN, Profile, Run
 from offramp.profile.spans import Span, trace_of
 from offramp.profile.split import split
 from offramp.profile.systems import Encoder, Generator, Systems, unsplit
@@ -155,7 +155,8 @@ def _race(
             calls = calls_of(texts, size)
             samples.append(race(systems, pipelines, calls, repeats))
             timings = {name: each.timing(size) for name, each in samples[-1].items()}
-            served, rival = (timings[n] for n in (SERVED, systems.without_exits))
+            served = timings.get(WITHOUT_RERUN, timings[SERVED])  # a rerun's cost is not theirs
+            rival = timings[systems.without_exits]
             gain = served.rows_per_second / rival.rows_per_second if certificate.exits else None
             parts, spans = split(systems, pipelines[SERVED], threads, calls)
             tracks[f"batch {size}, {threads} threads"] = spans

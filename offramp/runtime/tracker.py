@@ -102,7 +102,8 @@ class InputTracker(Generic[K]):
         for pending in self._doubtful:
             rows = last_rows(pending.outcome, chain.stages[-1].depth)
             pending.outcome, pending.left = pending.outcome._replace(rerun=True), len(rows)
-            slots, size = slots + [_Slot(pending, row, rows) for row in rows], max(size, len(rows))
+            slots += [_Slot(pending, row, rows) for row in rows]
+            size = max(size, len(rows))
         self._doubtful.clear()
         leave = partial(_leave, partial(_answer, self._answer))
         loop: ExitLoop[_Slot] = ExitLoop(chain, size, leave, self._least, self._wanted)

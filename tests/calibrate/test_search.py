@@ -16,6 +16,7 @@ from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
 from offramp.calibrate.sample import make_sample
 from offramp.calibrate.settings import OPTIONAL_LEVERS, Settings
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.loop import ALWAYS
 
 INT8 = Plan("int8")
 LAYERS = np.arange(1.0, 5)
@@ -63,6 +64,20 @@ def test_each_path_starts_safe_and_only_gets_faster(seed, ratio, exit_ms):
         (base,) = {step.plan.without_exits for step in steps}
         assert all(a > b for a, b in pairwise([1, *(step.time for step in steps)]))
         assert base in (ORIGINAL, steps[0].plan)
+
+
+def test_a_static_cut_is_served_where_no_confidence_can_beat_it():
+    found = recording(0, 2000)
+    found.inconsistent[:] = np.random.default_rng(1).random((2000, 4)) < [0.3, 0.01, 0.01, 0]
+    found.confidence[:] = np.nan  # no head is ever sure
+    found.confidence[:, 1] = np.random.default_rng(2).random(2000)
+    costs = {ORIGINAL: Costs(3 * LAYERS, 0.05), INT8: Costs(LAYERS, 0.05)}
+    rows = Recorded({ORIGINAL: found, INT8: found}, costs, Settings(tolerance=0.05))
+    plans, _ = rows.proposed(2000)
+    cut = rows.estimate(INT8.with_exits({2: ALWAYS}))
+    assert cut in plans
+    chosen = served(rows, search.paths(*rows.proposed(2000)), np.random.default_rng(0), 2000)
+    assert chosen == cut.plan
 
 
 def pool(asked, int8_wrong):

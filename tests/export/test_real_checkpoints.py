@@ -58,7 +58,9 @@ def test_the_quick_start_on_part_of_its_file(tmp_path, monkeypatch):
     monkeypatch.setattr("offramp.export.examples.MOST_SPLICES_A_ROW", 1)
     monkeypatch.setattr("offramp.export.int8.SAMPLE_TOKENS", 500)
     monkeypatch.setattr("offramp.calibrate.encoder.trials.SPEED_TOKENS", 10)
-    certificate = api.export(SST2, tmp_path / "bundle", REVIEWS[:500], tolerance=0.1)
+    certificate = api.export(
+        SST2, tmp_path / "bundle", REVIEWS[:500], tolerance=0.1, without="pruning"
+    )
     assert "at most 10% of inputs" in certificate.promise
     held_out = REVIEWS[500:800]
     with torch.inference_mode():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import offramp
+import offramp.api
 from offramp.calibrate.encoder.trials import EncoderTrials
 from offramp.calibrate.encoder.workbench import Workbench
 from offramp.calibrate.evaluate import evaluate
@@ -171,3 +172,13 @@ def test_a_build_that_computes_something_else_is_refused(backend, classifier, mo
     monkeypatch.setattr(PaddedBatch, "run", lambda *a: {"logits": run(*a)["logits"] + 0.1})
     with pytest.raises(offramp.OfframpError, match="cannot be trusted"):
         offramp.load(classifier.bundle, backend=backend, full=True)
+
+
+def test_a_pruned_level_is_certified_and_served(backend, pruned, copied):
+    bundle = copied(pruned("classification").bundle)
+    found = offramp.api.calibrate(bundle, tiny.texts(150, 8), backend=backend, without="exits")
+    policy, _ = open_bundle(bundle).target(backend)
+    assert (policy.precision, policy.weights[:6], policy.rerun) == ("fp16", "pruned", None)
+    assert f"weights.{policy.weights}.fp32.0.bin" in found.artifacts
+    assert offramp.api.evaluate(bundle, tiny.texts(150, 9), backend=backend).disagreement < 0.15
+    assert offramp.load(bundle).certificate.backend == "cpu"

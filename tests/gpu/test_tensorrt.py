@@ -10,6 +10,7 @@ import pytest
 
 import offramp.api
 from offramp.calibrate.build import build
+from offramp.calibrate.float_levels import with_float_levels
 from offramp.calibrate.generation.workbench import Workbench
 from offramp.calibrate.gpu_graphs import parts
 from offramp.calibrate.job import calibrate
@@ -24,6 +25,7 @@ from offramp.runtime.gpu import plans
 from offramp.runtime.gpu.builder import Build
 from offramp.runtime.gpu.shapes import Shapes
 from offramp.runtime.gpu.tensorrt_api import api
+from offramp.runtime.loop import ALWAYS
 from tests import tiny, tiny_tasks
 from tests.gpu import host
 
@@ -139,6 +141,14 @@ def test_a_generators_merged_stages_build(variant, exported, copied):
     exits = Plan("fp16").with_exits({2: 0.5}, "saturation")
     for name in {*bench.policy(exits).graphs, *bench.reference.graphs}:
         built(bundle, (bundle.folder / name).read_bytes())
+
+
+def test_a_pruned_stage_and_a_static_cut_build(pruned, copied):
+    bundle = with_float_levels(open_bundle(copied(pruned("classification").bundle)))
+    plan = Plan("fp16", weights=next(iter(bundle.info.pruned))).with_exits({1: ALWAYS})
+    first, _ = Workbench(bundle, Settings(backend="tensorrt")).policy(plan).graphs
+    job = built(bundle, (bundle.folder / first).read_bytes(), True)
+    assert list(tensors(job.network)[1]) == ["next_hidden", "logits", "confidence"]
 
 
 def head_of(bundle, precision):

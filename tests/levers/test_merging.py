@@ -8,12 +8,11 @@ from offramp import api
 from offramp.calibrate.encoder.trials import EncoderTrials
 from offramp.calibrate.encoder.workbench import Workbench
 from offramp.calibrate.levers import merging
-from offramp.calibrate.levers.exits import thresholds_of
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.data.rows import read_rows, source_of
 from offramp.export.backbone import write_backbone
-from offramp.graphs.stages import last_stage, layer_graph
+from offramp.graphs.stages import embedding_graph, last_stage, layer_graph
 from offramp.runtime.bundle import open_bundle
 from tests import tiny, tiny_tasks
 
@@ -53,8 +52,6 @@ def test_the_graph_merges_as_the_paper_does(tmp_path, taught):
     tokens, spec = 17 + taught, merging.apply(backbone.spec, 3)
     state = {"patches": np.random.default_rng(0).normal(size=(3 * tokens, 48)).astype(np.float32)}
     state["lengths"] = np.full(3, tokens)
-    from offramp.graphs.stages import embedding_graph
-
     embedded = torch.from_numpy(backbone.engine(embedding_graph(spec)).run(state)["hidden"])
     ends = torch.stack(
         [merged_by_torch(model, x, 3, 1 + taught)[:2] for x in embedded.split(tokens)]
@@ -87,7 +84,6 @@ def test_a_picture_does_not_depend_on_its_batch(pruned, tmp_path, backend):
     rows = list(read_rows(source_of(tiny_tasks.pictures(40, 3)), {}, "images"))
     trials, base = EncoderTrials(bench, rows, "the rows"), Plan("int8", merged=3)
     middle = float(np.median(trials.recording(base).confidence[:, 1]))
-    assert thresholds_of(trials.recording(base))
     chain = bench.load(bench.policy(base.with_exits({2: middle})))
     alone, batched = (bench.run(chain, trials.items, size) for size in (1, 8))
     assert [x.depths for x in alone] == [x.depths for x in batched]

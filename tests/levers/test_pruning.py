@@ -7,6 +7,7 @@ import torch
 import offramp
 from offramp import api
 from offramp.calibrate.encoder.backbones import Backbones
+from offramp.calibrate.encoder.trials import EncoderTrials
 from offramp.calibrate.float_levels import with_float_levels
 from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.export.backbone import write_backbone
@@ -24,7 +25,7 @@ from offramp.runtime.bundle import open_bundle
 from offramp.runtime.cpu import CpuEngine
 from tests import tiny
 from tests.graphs.test_stages import VARIANTS, token_rows
-from tests.levers.conftest import TOLERANCE, pruning_tiny_models
+from tests.tiny_pruned import TOLERANCE, pruning_tiny_models
 
 DISTINCT = [x for x in VARIANTS if x[0] in ("bert", "mpnet", "modernbert", "deberta-v2")]
 
@@ -125,18 +126,24 @@ def test_a_pruned_bundle_is_certified_against_the_original(pruned):
     assert api.evaluate(made.bundle, held_out, threads=1).disagreement == pytest.approx(differing)
 
 
-def test_a_level_that_is_spoiled_is_refused(pruned, tmp_path, monkeypatch):
+def test_a_level_that_fails_its_test_leaves_the_unpruned_path(pruned, tmp_path, monkeypatch):
     """As if the tune rows had flattered it."""
     bundle = shutil.copytree(pruned("classification").bundle, tmp_path / "bundle")
-    from offramp.calibrate.encoder.trials import EncoderTrials
-
     loss = EncoderTrials.loss
     monkeypatch.setattr(
         EncoderTrials, "loss", lambda self, x: loss(self, x) * (x.weights == "original")
     )
-    found = api.calibrate(bundle, tiny.texts(600, seed=8), tolerance=0.02, without="rerun")
+    found = api.calibrate(bundle, tiny.texts(900, seed=8), tolerance=0.04, without="rerun")
+    assert (found.certified, found.precision) == (True, "int8")
     assert any("pruned" in path.base and not path.passed for path in found.paths)
     assert open_bundle(bundle).target("cpu")[0].weights == "original"
+
+
+def test_openvino_serves_a_level(pruned, tmp_path):
+    bundle = shutil.copytree(pruned("classification").bundle, tmp_path / "bundle")
+    found = api.calibrate(bundle, tiny.texts(300, seed=8), backend="openvino", without="exits")
+    assert "pruning" in found.speed.gains
+    assert api.evaluate(bundle, tiny.texts(200, 9), backend="openvino").disagreement < TOLERANCE
 
 
 def test_levels_as_floats_answer_as_in_int8(pruned, tmp_path):
@@ -152,10 +159,16 @@ def test_levels_as_floats_answer_as_in_int8(pruned, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "options"), [(300, {"without": "pruning"}), (80, {}), (300, {"method": "shared"})]
+    ("rows", "options"), [(300, {"without": "pruning"}), (80, {}), (300, {"precision": "fp32"})]
 )
 def test_export_fits_no_level_that_could_not_be_used(tmp_path, rows, options):
     source = tiny.checkpoint(tmp_path / "checkpoint", num_hidden_layers=2)
     with pruning_tiny_models():
         api.export(source, tmp_path / "bundle", tiny.texts(rows), tolerance=0.15, **options)
     assert not list((tmp_path / "bundle").glob("*/*pruned*"))
+
+
+def test_an_input_with_more_tokens_than_the_heads_read_is_exported(tmp_path, monkeypatch):
+    monkeypatch.setattr("offramp.export.examples.MOST_TOKENS", 2)
+    source = tiny.checkpoint(tmp_path / "checkpoint", num_hidden_layers=2)
+    assert api.export(source, tmp_path / "bundle", tiny.texts(90), tolerance=0.3).rows.fit == 20

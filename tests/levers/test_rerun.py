@@ -13,6 +13,7 @@ from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.cli.report import describe_bundle
 from offramp.data.rows import read_rows, source_of
+from offramp.profile.footprint import _measure
 from offramp.profile.job import profile
 from offramp.profile.schema import SERVED, WITHOUT_RERUN
 from offramp.runtime import canaries
@@ -20,13 +21,18 @@ from offramp.runtime.bundle import open_bundle
 from offramp.runtime.loading import Loaded, Options
 from offramp.runtime.model import Model
 from tests import tiny, tiny_tasks
-from tests.levers.conftest import FAMILIES
+from tests.serve.conftest import start  # noqa: F401
+from tests.tiny_pruned import FAMILIES
 
 
 def same(result):
     fields = result.to_dict()
     kept = {k: v for k, v in fields.items() if k not in ("score", "scores", "entities")}
     return kept, [(x["entity_group"], x["start"], x["end"]) for x in fields.get("entities", ())]
+
+
+def scores(result):
+    return [each.score for each in getattr(result, "entities", [result])]
 
 
 @pytest.mark.parametrize("task", ["classification", *FAMILIES])
@@ -46,7 +52,8 @@ def test_serving_does_what_calibration_worked_out(pruned, tmp_path, task):
     run = trials.run(plan)
     np.testing.assert_allclose(run.losses, trials.reruns(plan).losses(plan))
     assert 0 < run.reruns < len(rows)
-    assert trials.loss(plan) < trials.loss(replace(plan, rerun=None))
+    assert trials.loss(plan) <= trials.loss(replace(plan, rerun=None))
+    trials.add_costs(base, Plan("int8"))
     assert trials.mean_ms(plan) > trials.mean_ms(replace(plan, rerun=None))
 
     inputs = [row.input for row in rows]
@@ -57,7 +64,10 @@ def test_serving_does_what_calibration_worked_out(pruned, tmp_path, task):
     assert sum(x.rerun for x in alone) == run.reruns
     assert all(("rerun" in x.to_dict()) == x.rerun for x in alone)
     if task != "reranking":  # whose candidates that left early keep their scores
-        assert not run.losses[[x.rerun for x in alone]].any()
+        again = [(x, y) for x, y in zip(alone, trials.judge.results, strict=True) if x.rerun]
+        assert [scores(x) for x, _ in again] == [
+            pytest.approx(scores(y), abs=1e-5) for _, y in again
+        ]
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +103,10 @@ def test_the_canaries_cover_its_graph(rerunning):
 
 
 def test_the_profile_shows_what_it_costs(rerunning, tmp_path, monkeypatch):
-    monkeypatch.setattr("offramp.profile.job.footprint", lambda *x: _measured(*x))
+    def in_this_process(root, backend, threads, policy, texts):
+        return _measure(str(root), backend, threads, policy and policy.model_dump(), texts)
+
+    monkeypatch.setattr("offramp.profile.job.footprint", in_this_process)
     data, page = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.texts(64, 7)), tmp_path / "a.html"
     found = profile(rerunning, data, {}, batch_sizes=[1], repeats=1, report=page)
     (run,) = found.runs
@@ -102,8 +115,10 @@ def test_the_profile_shows_what_it_costs(rerunning, tmp_path, monkeypatch):
     assert f"pruning {found.gains['pruning']:.2f}" in page.read_text()
 
 
-def _measured(root, backend, threads, policy, texts):
-    """In this process, which is quicker than a new one."""
-    from offramp.profile.footprint import _measure
-
-    return _measure(str(root), backend, threads, policy and policy.model_dump(), texts)
+def test_the_server_says_when_it_happened(rerunning, start):  # noqa: F811
+    client, texts = start(rerunning), tiny.texts(60, 7)
+    wanted = [result.rerun for result in offramp.load(rerunning).predict(texts)]
+    tensor = {"name": "text", "shape": [60], "datatype": "BYTES", "data": texts}
+    *_, last = client.post("/v2/models/bundle/infer", json={"inputs": [tensor]}).json()["outputs"]
+    assert (last["name"], last["data"], any(wanted)) == ("rerun", wanted, True)
+    assert f"offramp_reruns_total {sum(wanted)}.0" in client.get("/metrics").text

@@ -14,6 +14,7 @@ from offramp.calibrate.encoder.judge import Judge, count_rows, depths_of, logits
 from offramp.calibrate.encoder.recording import Costs, Recording, at_depth, recording_of
 from offramp.calibrate.encoder.reruns import Reruns
 from offramp.calibrate.encoder.workbench import BATCH_SIZE, Workbench
+from offramp.calibrate.levers import rerun
 from offramp.calibrate.losses import differs
 from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
 from offramp.calibrate.promise import promise, query_notes
@@ -38,6 +39,7 @@ ROUNDING_SHARE = 0.002  # of rows may sit so near a threshold that rounding move
 
 class EncoderTrials(Trials):
     least_gain = 1.01
+    reach = 1.0  # by how much a rerun may divide a loss
 
     def __init__(self, bench: Workbench, rows: Sequence[Row], name: str) -> None:
         # On a GPU a result moves with its batch bucket, and with how layers are merged. There the
@@ -45,6 +47,7 @@ class EncoderTrials(Trials):
         replays = not bench.backend.row_buckets or bench.settings.method != "ltt"
         super().__init__(bench.settings, bench.encode(rows), replays)
         self.bench, self._info, self._rows, self._name = bench, bench.bundle.info, rows, name
+        self.reach = rerun.reach(bench.task, bench.settings)
         self._recordings: dict[Plan, Recording] = {}
         self._reruns: dict[Plan, Reruns] = {}
         self._finer: dict[tuple[str, int], Outcome] = {}  # by precision and position

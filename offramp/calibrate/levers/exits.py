@@ -23,7 +23,7 @@ SHORTLISTED = (0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
 def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[Estimate]:
-    swept = [x.plan for x in found if x.plan != ORIGINAL or _needs_fp32(found, power)]
+    swept = [x.plan for x in found if x.plan != ORIGINAL or _needs_fp32(found, tune, power)]
     with_exits = [each for base in swept for each in (*_sweep(base, tune), *_cuts(base, tune))]
     if tune.replays:
         return found + with_exits
@@ -36,11 +36,13 @@ def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[
     ]
 
 
-def _needs_fp32(found: list[Estimate], power: Power) -> bool:
+def _needs_fp32(found: list[Estimate], tune: "EncoderTrials", power: Power) -> bool:
     """Recording it takes longest, and is of no use if a faster backbone is all but sure to pass."""
     losses = [each.loss for each in found if each.time < FASTER]
-    least_level = power.tune.settings.delta / 10
-    return power.for_curve or not losses or power.chances([min(losses)], least_level)[0] < SURE
+    if power.for_curve or not losses:
+        return True
+    loss = min(losses) / tune.reach
+    return bool(power.chances([loss], tune.settings.delta / 10)[0] < SURE)
 
 
 def _cuts(base: Plan, tune: "EncoderTrials") -> Iterator[Estimate]:

@@ -4,7 +4,6 @@ run fewer."""
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from offramp.calibrate.levers import rerun
 from offramp.calibrate.plan import Estimate
 from offramp.calibrate.power import Power
 from offramp.graphs.spec import EncoderSpec, Merge
@@ -27,7 +26,7 @@ def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[
     info, tolerance = bench.bundle.info, tune.settings.tolerance
     a_layer = info.tokenization.max_length / max(info.num_layers - 1, 1)
     counts = sorted({round(share * a_layer) for share in SHARES} - {0})
-    limit = tolerance * rerun.reach(bench.task, tune.settings)
+    limit = tolerance * tune.reach
     for base in found:
         if base.plan.precision != "int8" or base.plan.options or base.loss > tolerance:
             continue

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from offramp.calibrate.levers import rerun
 from offramp.calibrate.plan import Estimate, Plan
 from offramp.calibrate.power import Power
 
@@ -13,8 +12,8 @@ if TYPE_CHECKING:
 def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[Estimate]:
     """In the coarsest precision, from the widest level on, until one is too lossy."""
     unpruned, kept = Plan(tune.settings.precisions[-1]), list(found)
-    limit = tune.settings.tolerance * rerun.reach(tune.bench.task, tune.settings)
-    for name in tune.bench.backbones.levels(unpruned.precision):
+    limit = tune.settings.tolerance * tune.reach
+    for name in tune.bench.backbones.levels(unpruned.precision) if tune.settings.prunes else ():
         if tune.loss(plan := Plan(unpruned.precision, weights=name)) > limit:
             break
         tune.add_costs(plan, unpruned)

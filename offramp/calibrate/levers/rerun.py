@@ -15,12 +15,14 @@ from offramp.calibrate.plan import Estimate, Plan
 from offramp.calibrate.power import Power
 from offramp.calibrate.settings import Settings
 from offramp.runtime.backends import BACKENDS
+from offramp.runtime.loop import ALWAYS
 from offramp.runtime.tasks import Task
 
 if TYPE_CHECKING:
     from offramp.calibrate.encoder.trials import EncoderTrials
 
-SHARES = (0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.28)  # of inputs that are rerun, were no exit taken
+SHARES = (0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.3)  # of inputs that are rerun, were no exit taken
+NARROWER = 0.7
 REACH = 3.0  # a rerun that still pays divides a loss by about this much at most
 LEAST_GAIN = 1.02  # since it needs a second model in memory, and makes the slowest inputs slower
 
@@ -36,38 +38,33 @@ def reach(task: Task, settings: Settings) -> float:
 
 
 def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[Estimate]:
-    """For each backbone, its plans once more, with the one rerun that is expected to be fastest."""
-    if reach(tune.bench.task, tune.settings) == 1:
+    """Each backbone's plans once more, for each of a few gaps.
+
+    They join its path, which thus begins with a wide gap. So the test finds a gap that will do even
+    where the tune rows are easier than the others.
+    """
+    if tune.reach == 1:
         return found
-    backbones, kept, to_beat = defaultdict(list), list(found), 1.0
+    backbones, kept = defaultdict(list), list(found)
     for each in found:
-        backbones[each.plan.without_exits].append(each)
+        if ALWAYS not in each.plan.thresholds.values():  # or no row would get so far
+            backbones[each.plan.without_exits].append(each)
     for base, own in backbones.items():
-        limit = tune.loss(base) + 1.5 * tune.settings.tolerance if _finer(base, tune) else 0
-        steps = [each for each in frontier(own, tune.least_gain) if each.loss <= limit]
-        plain = power.expected_time(frontier(own, tune.least_gain), to_beat)
-        variants = [_with(each, steps, tune) for each in _reruns(base, tune)] if steps else []
-        times = [power.expected_time(frontier(x, tune.least_gain), to_beat) for x in variants]
-        if power.for_curve:
-            kept += [each for variant in variants for each in variant]
-        elif times and min(times) * LEAST_GAIN < plain:
-            kept += variants[int(np.argmin(times))]
-        if base == Plan(base.precision):  # what is served if a pruned path fails
-            to_beat = min([plain, *times])
+        for rerun in _reruns(base, tune):
+            limit = tune.loss(base) + 1.5 * tune.settings.tolerance
+            steps = [each for each in frontier(own, tune.least_gain) if each.loss <= limit]
+            kept += _with(rerun, steps, tune)
     return kept
 
 
 def _finer(base: Plan, tune: "EncoderTrials") -> Sequence[str]:
     """The precisions in which the unpruned model is finer than `base`."""
-    offered, narrowed = (
-        tune.settings.precisions,
-        base != replace(Plan(base.precision), options=base.options),
-    )
-    return offered[: offered.index(base.precision) + narrowed]
+    offered = tune.settings.precisions
+    return offered[: offered.index(base.precision) + base.narrowed]
 
 
 def _reruns(base: Plan, tune: "EncoderTrials") -> Iterator[tuple[str, float]]:
-    if not tune.loss(base):
+    if not _finer(base, tune):
         return
     gaps = np.sort(tune.reruns(base).gaps(base))
     gaps = gaps[np.isfinite(gaps)]
@@ -81,7 +78,11 @@ def _reruns(base: Plan, tune: "EncoderTrials") -> Iterator[tuple[str, float]]:
 def _with(
     rerun: tuple[str, float], steps: Sequence[Estimate], tune: "EncoderTrials"
 ) -> list[Estimate]:
-    """Bolder exits are not safer, whatever a finite sample says."""
-    found = [tune.estimate(replace(each.plan, rerun=rerun)) for each in steps]
-    losses = np.maximum.accumulate([each.loss for each in found]).tolist()
-    return [each._replace(loss=loss) for each, loss in zip(found, losses, strict=True)]
+    """A gap is judged as if it were a little narrower, since few errors lie near any one gap."""
+    (precision, gap), found, worst = rerun, [], 0.0
+    for step in steps:
+        own = tune.estimate(replace(step.plan, rerun=rerun))
+        narrower = tune.loss(replace(step.plan, rerun=(precision, NARROWER * gap)))
+        worst = max(worst, (own.loss + narrower) / 2)  # bolder exits are not safer
+        found.append(Estimate(own.plan, worst, own.time * LEAST_GAIN))
+    return found

@@ -34,10 +34,13 @@ from offramp.runtime.losses import loss_for
 from offramp.runtime.schema import Level
 from offramp.runtime.tasks import Task
 
-FIRST, NARROWER, WIDER = 50, 30, 70  # percent of the work that is kept
+LEVELS = (65, 40)  # percent of the work that is kept
+ROOMY = 0.6  # of the limit: a level with more loss has no narrower one after it
 SMALLEST_LAYER = 500_000  # weights. Below that, a layer's calls cost more than its products.
+MOST_BYTES = 2 << 30  # of the neurons' covariances, which are in memory together
 FEWEST_LOSSES = 4  # that a test must allow. With fewer, any lossy plan is likely to fail.
 FEWEST_TUNE_ROWS = 50
+FEWEST_HELD_BACK = 20  # inputs, for their loss to rule a level out
 LEAST_REACHED = 0.03  # of the rows are taken to run each layer, whatever the sample shows
 LAST_WEIGHT = 0.5  # added to the last answer's, which the rows that are hardest get
 HEAD_TOKENS = 4  # times the sample's, on which a copy's heads go on learning
@@ -45,14 +48,17 @@ HEAD_TOKENS = 4  # times the sample's, on which a copy's heads go on learning
 
 def allowance(spec: EncoderSpec, splits: Splits, settings: Settings) -> float:
     """The mean loss that this export's test can pass, or 0 where pruning could not pay."""
+    if not settings.prunes or len(spec.layers) < 2 or weights_in(spec.layers[0]) < SMALLEST_LAYER:
+        return 0.0
+    if sum(4 * layer.mlp.down.weight.shape[0] ** 2 for layer in spec.layers) > MOST_BYTES:
+        say("Not pruning, since scoring so many neurons would take too much memory")
+        return 0.0
     draws = len(splits.calibration)
     passing = special.bdtr(np.arange(draws), draws, settings.tolerance) <= float(settings.delta)
-    wanted = "pruning" not in settings.without and settings.method == "ltt"
-    large = len(spec.layers) > 1 and weights_in(spec.layers[0]) >= SMALLEST_LAYER
-    enough = (losses := int(passing.sum()) - 1) >= FEWEST_LOSSES
-    if wanted and large and not (enough := enough and len(splits.tune) >= FEWEST_TUNE_ROWS):
+    if (losses := int(passing.sum()) - 1) < FEWEST_LOSSES or len(splits.tune) < FEWEST_TUNE_ROWS:
         say("Not pruning, since so few rows could not certify it at this tolerance")
-    return losses / draws if wanted and large and enough else 0.0
+        return 0.0
+    return losses / draws
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ class Pruner:
     settings: Settings
 
     def levels(self, allowed: float) -> dict[str, Level]:
-        """The first level's loss says whether a narrower or a wider one is of use, or neither."""
+        """From the widest on, while their losses leave room. `allowed` is the `allowance`."""
         backbone, settings, spec = self.backbone, self.settings, self.backbone.spec
         loss = loss_for(self.teacher.task, self.task.info.margin, settings.top_k, settings.distance)
         if not (held_back := HeldBack(backbone, self.examples, self.task, loss)).items:
@@ -80,22 +86,22 @@ class Pruner:
         batches = sample.embedded(backbone, rows)
         observed, errors = self._scored(batches, leaving)
         limit, found = allowed * rerun.reach(self.task, settings), {}
-
-        def add(percent: int) -> float:
+        for percent in LEVELS:
             name = f"pruned-{percent}"
             kept = widths.allot(spec, errors, attention, reached, percent / 100)
             pruned = refit(backbone, batches, observed, kept, name)
-            if (own := held_back.loss(pruned)) <= limit:
-                found[name] = self._stored(name, pruned)
-            else:
+            own = held_back.loss(pruned) if len(held_back.items) >= FEWEST_HELD_BACK else 0.0
+            if own > limit:
                 say(f"Leaving out {name}: its loss of {own:.3f} is too far above the tolerance")
                 for path in backbone.folder.glob(f"weights.{name}.*"):
                     path.unlink()
-            return own
-
-        if (first := add(FIRST)) <= 2 * limit:
-            add(NARROWER if first <= limit / 2 else WIDER)
-        return dict(sorted(found.items(), reverse=True))
+                break
+            if own:
+                say(f"By itself, {name} has a loss of {own:.3f} on the rows that were kept back")
+            found[name] = self._stored(name, pruned)
+            if own > ROOMY * limit:
+                break
+        return found
 
     def _scored(
         self, batches: list[sample.Batch], leaving: Array

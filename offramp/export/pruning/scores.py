@@ -9,7 +9,7 @@ from torch import Tensor
 
 DAMPING = 0.02  # of the mean variance
 DIRECTIONS = 256  # of the gradients, the strongest
-AT_ONCE = 8  # one in this many of the neurons that are left goes in one step
+AT_ONCE = 5  # one in this many of the neurons that are left goes in one step
 
 
 def removal_errors(covariance: Tensor, gradients: Tensor, weight: Tensor, size: int) -> Tensor:
