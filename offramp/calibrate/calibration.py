@@ -41,7 +41,13 @@ def calibrate_on(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certi
     else:
         tried = conformal_plans(tune, test, sample)
         passed, evidence = dict.fromkeys(tried, Fraction(0)), {}
-    plan, run, ms = _fastest(passed, tune, test, sample)
+    timer = tune
+    if isinstance(test, EncoderTrials):
+        # Any plan that passed may be served, so the rows that are most like traffic may choose.
+        timer, test.costs = test, tune.costs
+        if test.replays:
+            passed = dict(sorted(passed.items(), key=lambda each: -test.mean_ms(each[0])))
+    plan, run, ms = _fastest(passed, timer, test, sample)
     # A record is no reason to raise the format, which older releases would refuse.
     version = LEVERS_FORMAT if plan.rerun or plan.merged else bundle.manifest.format_version
     if version < SAMPLING_FORMAT and not plan.options:
@@ -97,14 +103,15 @@ def _trials(bundle: AnyBundle, splits: Splits, settings: Settings) -> tuple[Any,
 
 
 def _fastest(
-    passed: dict[Plan, Fraction], tune: Trials, test: Trials, sample: Sample
+    passed: dict[Plan, Fraction], timer: Trials, test: Trials, sample: Sample
 ) -> tuple[Plan, Run, dict[Plan, float]]:
     """The fastest plan that beats the safer ones by the clock, and passes on its own graphs too."""
     settings, left = test.settings, list(passed)
     safer = {*passed, ORIGINAL} if "fp32" in settings.precisions else {*passed}
     while left:
         plan = left.pop()
-        ms = tune.clock([ORIGINAL, *by_lever(plan).values()], "Timing the result")
+        rivals = [ORIGINAL, *by_lever(plan).values(), *{plan.with_exits({})} & safer]
+        ms = timer.clock(list(dict.fromkeys(rivals)), "Timing the result")
         if any(ms[each] <= ms[plan] for each in ms if each != plan and each in safer):
             # By the search's estimates, its stricter exits are slower still.
             left = [x for x in left if not x.exits or x.without_exits != plan.without_exits]
@@ -112,7 +119,7 @@ def _fastest(
         run, level = test.run(plan), passed[plan]
         if settings.method != "ltt" or passes(sample.p_value(run.losses, settings, level), level):
             return plan, run, ms
-    return ORIGINAL, test.run(ORIGINAL), tune.clock([ORIGINAL], "Timing the result")
+    return ORIGINAL, test.run(ORIGINAL), timer.clock([ORIGINAL], "Timing the result")
 
 
 def by_lever(plan: Plan) -> dict[str, Plan]:

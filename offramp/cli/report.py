@@ -75,7 +75,7 @@ def describe_target(bundle: AnyBundle, backend: str) -> str:
         ("Speed-up", gain),
         (
             "Time",
-            f"{speed.served_ms:.2f} ms a {each} on the tune rows, at batch {speed.batch_size} on "
+            f"{speed.served_ms:.2f} ms a {each}, at batch {speed.batch_size} on "
             + certificate.environment.get("gpu", f"{speed.threads} threads"),
         ),
         ("Evidence", evidence),

@@ -36,7 +36,7 @@ class RowCounts(Document):
 
 
 class Speed(Document):
-    """Milliseconds a row on the tune rows, tokenization included."""
+    """Milliseconds a row on some of the user's rows, tokenization included."""
 
     threads: int
     batch_size: int

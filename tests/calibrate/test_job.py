@@ -217,9 +217,10 @@ def spoil(monkeypatch, precision, depth):
 
     def init(bench, *arguments):
         real(bench, *arguments)
-        layers = list(bench._specs[precision].layers)
+        specs = bench.backbones._specs["original"]
+        layers = list(specs[precision].layers)
         layers[depth - 1] = layers[0]
-        bench._specs[precision] = bench._specs[precision].model_copy(update={"layers": layers})
+        specs[precision] = specs[precision].model_copy(update={"layers": layers})
 
     monkeypatch.setattr(Workbench, "__init__", init)
 
@@ -228,7 +229,7 @@ def test_where_int8_fails_as_a_whole_its_worst_layer_stays_in_fp32(
     bundle, fresh, tmp_path, monkeypatch
 ):
     spoil(monkeypatch, "int8", 3)
-    found = calibrate(bundle, fresh, without="exits")
+    found = calibrate(bundle, fresh, without=["exits", "rerun"])
     assert (found.certified, found.precision) == (True, "int8")
     assert open_bundle(bundle).target("cpu")[0].options == {"fp32 layers": (3,)}
     assert "int8 (fp32 layers 3) on cpu" in describe_bundle(open_bundle(bundle))

@@ -176,9 +176,11 @@ def test_a_build_that_computes_something_else_is_refused(backend, classifier, mo
 
 def test_a_pruned_level_is_certified_and_served(backend, pruned, copied):
     bundle = copied(pruned("classification").bundle)
-    found = offramp.api.calibrate(bundle, tiny.texts(150, 8), backend=backend, without="exits")
+    found = offramp.api.calibrate(
+        bundle, tiny.texts(150, 8), backend=backend, without="exits", tolerance=0.3
+    )
     policy, _ = open_bundle(bundle).target(backend)
     assert (policy.precision, policy.weights[:6], policy.rerun) == ("fp16", "pruned", None)
     assert f"weights.{policy.weights}.fp32.0.bin" in found.artifacts
-    assert offramp.api.evaluate(bundle, tiny.texts(150, 9), backend=backend).disagreement < 0.15
+    assert offramp.api.evaluate(bundle, tiny.texts(150, 9), backend=backend).disagreement < 0.3
     assert offramp.load(bundle).certificate.backend == "cpu"

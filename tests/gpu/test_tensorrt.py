@@ -10,6 +10,7 @@ import pytest
 
 import offramp.api
 from offramp.calibrate.build import build
+from offramp.calibrate.encoder import workbench
 from offramp.calibrate.float_levels import with_float_levels
 from offramp.calibrate.generation.workbench import Workbench
 from offramp.calibrate.gpu_graphs import parts
@@ -146,7 +147,7 @@ def test_a_generators_merged_stages_build(variant, exported, copied):
 def test_a_pruned_stage_and_a_static_cut_build(pruned, copied):
     bundle = with_float_levels(open_bundle(copied(pruned("classification").bundle)))
     plan = Plan("fp16", weights=next(iter(bundle.info.pruned))).with_exits({1: ALWAYS})
-    first, _ = Workbench(bundle, Settings(backend="tensorrt")).policy(plan).graphs
+    first, _ = workbench.Workbench(bundle, Settings(backend="tensorrt")).policy(plan).graphs
     job = built(bundle, (bundle.folder / first).read_bytes(), True)
     assert list(tensors(job.network)[1]) == ["next_hidden", "logits", "confidence"]
 

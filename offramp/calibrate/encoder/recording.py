@@ -13,11 +13,12 @@ import numpy as np
 from offramp.calibrate.encoder.judge import Judge
 from offramp.calibrate.plan import Exits
 from offramp.runtime.engine import Array
-from offramp.runtime.loop import leaves
+from offramp.runtime.loop import ALWAYS, leaves
 from offramp.runtime.runner import Runner
 from offramp.runtime.tasks import Item, Task
 from offramp.runtime.tracker import Outcome, row_groups_of
 
+CUT_SHARE = 0.5  # about, of an exit's cost: a static cut has a head but no confidence
 Heads = Sequence[dict[str, Array]]  # each head's outputs, for all rows of all inputs
 
 
@@ -55,7 +56,8 @@ class Costs:
     def mean_ms(self, recording: Recording, exits: Exits) -> float:
         rows = np.bincount(recording.depths(exits), minlength=len(self.through_ms) + 1)[1:]
         heads_run = np.searchsorted(sorted(exits), np.arange(len(rows)) + 1, side="right")
-        return float(rows @ (self.through_ms + self.exit_ms * heads_run) / rows.sum())
+        exit_ms = self.exit_ms * (CUT_SHARE if ALWAYS in exits.values() else 1)
+        return float(rows @ (self.through_ms + exit_ms * heads_run) / rows.sum())
 
 
 def at_depth(heads: Heads, items: Sequence[Item], depth: int) -> list[Outcome]:

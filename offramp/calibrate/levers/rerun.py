@@ -52,7 +52,7 @@ def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[
     for base, own in backbones.items():
         for rerun in _reruns(base, tune):
             limit = tune.loss(base) + 1.5 * tune.settings.tolerance
-            steps = [each for each in frontier(own, tune.least_gain) if each.loss <= limit]
+            steps = [each for each in frontier(own, LEAST_GAIN) if each.loss <= limit]
             kept += _with(rerun, steps, tune)
     return kept
 
