@@ -6,6 +6,7 @@ That costs time and saves error, which the exits can then spend.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -45,16 +46,30 @@ def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[
     """
     if tune.reach == 1:
         return found
-    backbones, kept = defaultdict(list), list(found)
+    backbones = defaultdict(list)
     for each in found:
-        if ALWAYS not in each.plan.thresholds.values():  # or no row would get so far
-            backbones[each.plan.without_exits].append(each)
-    for base, own in backbones.items():
-        for rerun in _reruns(base, tune):
-            limit = tune.loss(base) + 1.5 * tune.settings.tolerance
-            steps = [each for each in frontier(own, LEAST_GAIN) if each.loss <= limit]
-            kept += _with(rerun, steps, tune)
-    return kept
+        backbones[each.plan.without_exits].append(each)
+    return [each for base, own in backbones.items() for each in _of_backbone(base, own, tune)]
+
+
+def _of_backbone(base: Plan, own: list[Estimate], tune: "EncoderTrials") -> list[Estimate]:
+    limit = tune.loss(base) + 1.5 * tune.settings.tolerance
+    with_end = (x for x in own if ALWAYS not in x.plan.thresholds.values() and x.loss <= limit)
+    steps, found = frontier(with_end, LEAST_GAIN), list(own)
+    left: dict[tuple[str, float] | None, float] = {None: tune.loss(base)}  # of its own errors
+    for precision, gap in _reruns(base, tune):
+        found += _with((precision, gap), steps, tune)
+        # Few errors lie near any one gap, so a narrower one counts too.
+        near = (replace(base, rerun=(precision, gap * share)) for share in (1, NARROWER))
+        left[precision, gap] = fmean(map(tune.loss, near))
+    if not base.narrowed:
+        return found
+    # A pruned model's own errors grow faster than its exits' on rows that are harder than the tune
+    # rows, and a wider gap costs little. So those errors count twice in choosing the gaps.
+    weighed = [x._replace(loss=x.loss + left[x.plan.rerun]) for x in found]
+    chosen = frontier(weighed, tune.least_gain)
+    losses = np.maximum.accumulate([x.loss - left[x.plan.rerun] for x in chosen]).clip(0)
+    return [x._replace(loss=loss) for x, loss in zip(chosen, losses.tolist(), strict=True)]
 
 
 def _finer(base: Plan, tune: "EncoderTrials") -> Sequence[str]:
@@ -78,11 +93,9 @@ def _reruns(base: Plan, tune: "EncoderTrials") -> Iterator[tuple[str, float]]:
 def _with(
     rerun: tuple[str, float], steps: Sequence[Estimate], tune: "EncoderTrials"
 ) -> list[Estimate]:
-    """A gap is judged as if it were a little narrower, since few errors lie near any one gap."""
-    (precision, gap), found, worst = rerun, [], 0.0
+    """Bolder exits are not safer, whatever a finite sample says."""
+    found, worst = [], 0.0
     for step in steps:
         own = tune.estimate(replace(step.plan, rerun=rerun))
-        narrower = tune.loss(replace(step.plan, rerun=(precision, NARROWER * gap)))
-        worst = max(worst, (own.loss + narrower) / 2)  # bolder exits are not safer
-        found.append(Estimate(own.plan, worst, own.time * LEAST_GAIN))
+        found.append(Estimate(own.plan, worst := max(worst, own.loss), own.time * LEAST_GAIN))
     return found

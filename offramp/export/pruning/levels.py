@@ -53,6 +53,10 @@ def allowance(spec: EncoderSpec, splits: Splits, settings: Settings) -> float:
     if sum(4 * layer.mlp.down.weight.shape[0] ** 2 for layer in spec.layers) > MOST_BYTES:
         say("Not pruning, since scoring so many neurons would take too much memory")
         return 0.0
+    a_picture = spec.embedding.patches and spec.embedding.positions
+    if a_picture and sample.sample_tokens(spec) < spec.num_outputs * a_picture.shape[0]:
+        say("Not pruning, since its sample would hold fewer pictures than there are classes")
+        return 0.0
     draws = len(splits.calibration)
     passing = special.bdtr(np.arange(draws), draws, settings.tolerance) <= float(settings.delta)
     if (losses := int(passing.sum()) - 1) < FEWEST_LOSSES or len(splits.tune) < FEWEST_TUNE_ROWS:
