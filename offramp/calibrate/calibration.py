@@ -110,7 +110,8 @@ def _fastest(
     safer = {*passed, ORIGINAL} if "fp32" in settings.precisions else {*passed}
     while left:
         plan = left.pop()
-        rivals = [ORIGINAL, *by_lever(plan).values(), *{plan.with_exits({})} & safer]
+        unsplit = [x for x in left if not x.exits and x.without_exits == plan.without_exits]
+        rivals = [ORIGINAL, *by_lever(plan).values(), *(unsplit[-1:] if plan.exits else ())]
         ms = timer.clock(list(dict.fromkeys(rivals)), "Timing the result")
         if any(ms[each] <= ms[plan] for each in ms if each != plan and each in safer):
             # By the search's estimates, its stricter exits are slower still.

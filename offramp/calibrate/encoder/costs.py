@@ -15,14 +15,14 @@ from offramp.graphs.flops import layer_flops
 from offramp.runtime.loop import Chain
 from offramp.runtime.tasks import Item
 
-COST_TOKENS = 1_000
+COST_TOKENS, COST_ROWS = 1_000, 5  # no row leaves early, so a few long ones say enough
 LEAST_EXIT_SHARE = 0.02  # of a layer: noise must not make a head look free
 
 
 def measure_costs(bench: Workbench, rows: Sequence[Item]) -> dict[str, Costs]:
     """Time each precision as one graph, and split at every head."""
     batch_size, layers = bench.settings.batch_size, bench.bundle.info.num_layers
-    sample = rows[: timed_count(bench, rows, COST_TOKENS)]
+    sample = rows[: timed_count(bench, rows, COST_TOKENS, COST_ROWS)]
     chains: dict[tuple[str, str], Chain] = {}
     for precision in bench.settings.precisions:
         split = bench.every_head(Plan(precision))
@@ -45,7 +45,7 @@ def measure_costs(bench: Workbench, rows: Sequence[Item]) -> dict[str, Costs]:
 
 def time_ratio(bench: Workbench, rows: Sequence[Item], plan: Plan, rival: Plan) -> float:
     """Of two plans with no exits."""
-    size, sample = bench.settings.batch_size, rows[: timed_count(bench, rows, COST_TOKENS)]
+    size, sample = bench.settings.batch_size, rows[: timed_count(bench, rows, COST_TOKENS, COST_ROWS)]
     runs = {
         x: partial(bench.run, bench.load(bench.policy(x)), batch_size=size) for x in (plan, rival)
     }
@@ -70,8 +70,8 @@ def lighter_costs(
     return Costs(through * whole / through[-1], of_rival.exit_ms)
 
 
-def timed_count(bench: Workbench, rows: Sequence[Item], tokens: int) -> int:
-    """About that many tokens' worth of rows, in whole batches, and at least two turns."""
+def timed_count(bench: Workbench, rows: Sequence[Item], tokens: int, least: int = 2 * TURN) -> int:
+    """About that many tokens' worth of rows, in whole batches, and no fewer than `least`."""
     batch_size, tokens = bench.settings.batch_size, tokens * sample_factor(bench.backend)
     fitting = count_within(rows, tokens)
-    return -(-max(fitting, 2 * TURN) // batch_size) * batch_size
+    return -(-max(fitting, least) // batch_size) * batch_size
