@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 OPENVINO_TOKENS, OPENVINO_ROWS = 4_000, 64  # at most, to set the ranges of its static int8
 IMAGES = "image-classification"
 NOT_IN_CTRANSLATE2 = ("deberta-v2", "vit")
-# Optimum's O2 pass had not ended on it after six minutes, and NNCF fails to read its graph.
+# Optimum's O2 pass had not ended on it after six minutes, and OpenVINO cannot compile its graph.
 NOT_OPTIMIZED = ("deberta-v2",)
 
 
@@ -52,8 +52,6 @@ def export_openvino(folder: Path, data: Path, task: str) -> None:
     reader = (AutoImageProcessor if task == IMAGES else AutoTokenizer).from_pretrained(folder)
     model = openvino.Core().read_model(folder / "model.onnx")
     openvino.save_model(model, folder / "openvino_fp32.xml", compress_to_fp16=False)
-    if AutoConfig.from_pretrained(folder).model_type in NOT_OPTIMIZED:
-        return
     feeds, tokens = [], 0
     for row in map(json.loads, data.read_text().splitlines()[:OPENVINO_ROWS]):
         if task == IMAGES:
@@ -73,6 +71,7 @@ def export_openvino(folder: Path, data: Path, task: str) -> None:
 if __name__ == "__main__":
     source, folder, data = sys.argv[1], *map(Path, sys.argv[2:4])
     export_optimum(source, folder, sys.argv[4])
-    export_openvino(folder, data, sys.argv[4])
-    if AutoConfig.from_pretrained(source).model_type not in NOT_IN_CTRANSLATE2:
+    if (family := AutoConfig.from_pretrained(source).model_type) not in NOT_OPTIMIZED:
+        export_openvino(folder, data, sys.argv[4])
+    if family not in NOT_IN_CTRANSLATE2:
         TransformersConverter(source).convert(str(folder / "ctranslate2"), force=True)

@@ -45,7 +45,10 @@ def measure_costs(bench: Workbench, rows: Sequence[Item]) -> dict[str, Costs]:
 
 def time_ratio(bench: Workbench, rows: Sequence[Item], plan: Plan, rival: Plan) -> float:
     """Of two plans with no exits."""
-    size, sample = bench.settings.batch_size, rows[: timed_count(bench, rows, COST_TOKENS, COST_ROWS)]
+    size, sample = (
+        bench.settings.batch_size,
+        rows[: timed_count(bench, rows, COST_TOKENS, COST_ROWS)],
+    )
     runs = {
         x: partial(bench.run, bench.load(bench.policy(x)), batch_size=size) for x in (plan, rival)
     }
