@@ -1,7 +1,7 @@
 """Scores each head and neuron by the error that its removal adds, once the rest make up for it.
 
-This is Optimal Brain Surgeon (Hassibi and Stork, 1993) on whole units. The curvature is the product
-of the units' covariance and the gradients', as in van der Ouderaa et al. (2024).
+This is Optimal Brain Surgeon (Hassibi and Stork, 1992) on whole units. The curvature is the product
+of the units' covariance and the gradients', as in van der Ouderaa et al. (2023).
 """
 
 import torch
