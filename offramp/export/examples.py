@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from offramp.calibrate.encoder.judge import count_rows
 from offramp.data.rows import Row
 from offramp.data.units import SEED
 from offramp.export.backbone import Backbone
@@ -44,7 +45,7 @@ class Examples:
 
     @property
     def num_real(self) -> int:
-        return sum(len(item.rows) for item in self.items)
+        return count_rows(self.items)
 
 
 def make_examples(

@@ -75,7 +75,7 @@ class EncoderTrials(Trials):
                 heads = chain.trace(rows, BATCH_SIZE, progress.update)
             task, graded = self.bench.task, self.bench.loss.graded
             found = self._recordings[base] = recording_of(heads, judge, task, chain.runner, graded)
-            if base == Plan(base.precision):
+            if base == Plan(base.precision) != ORIGINAL:  # the judge has the original's
                 last = enumerate(at_depth(heads, self.items, len(heads)))
                 self._finer |= {(base.precision, index): outcome for index, outcome in last}
             if not task.row_groups:  # a rerun then reads only the last, and the rest may be large

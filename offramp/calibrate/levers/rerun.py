@@ -53,6 +53,8 @@ def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[
 
 
 def _of_backbone(base: Plan, own: list[Estimate], tune: "EncoderTrials") -> list[Estimate]:
+    if not _finer(base, tune):  # so fp32 is not recorded for a rerun that it cannot have
+        return own
     limit = tune.loss(base) + 1.5 * tune.settings.tolerance
     with_end = (x for x in own if ALWAYS not in x.plan.thresholds.values() and x.loss <= limit)
     steps, found = frontier(with_end, LEAST_GAIN), list(own)
@@ -79,8 +81,6 @@ def _finer(base: Plan, tune: "EncoderTrials") -> Sequence[str]:
 
 
 def _reruns(base: Plan, tune: "EncoderTrials") -> Iterator[tuple[str, float]]:
-    if not _finer(base, tune):
-        return
     gaps = np.sort(tune.reruns(base).gaps(base))
     gaps = gaps[np.isfinite(gaps)]
     counts = {round(share * len(tune.items)) for share in SHARES}

@@ -2,10 +2,8 @@
 
 from itertools import pairwise
 
-import numpy as np
-
 from offramp.calibrate.encoder.judge import Judge, count_within
-from offramp.calibrate.encoder.recording import recording_of
+from offramp.calibrate.encoder.recording import recording_of, starts_of
 from offramp.calibrate.levers.exits import thresholds_of
 from offramp.export.backbone import Backbone, head_name, layer_name
 from offramp.export.examples import Examples
@@ -26,10 +24,11 @@ BATCH_SIZE = 32
 class HeldBack:
     def __init__(self, backbone: Backbone, examples: Examples, task: Task, loss: Loss) -> None:
         self._backbone, self._task, self._loss = backbone, task, loss
-        starts = np.cumsum([0, *(len(item.rows) for item in examples.items)])
         found = [
             (item, Outcome(examples.logits[a:b].tolist(), [len(backbone.spec.layers)] * (b - a)))
-            for item, (a, b) in zip(examples.items, pairwise(starts.tolist()), strict=True)
+            for item, (a, b) in zip(
+                examples.items, pairwise(starts_of(examples.items)), strict=True
+            )
             if b > a and examples.held_back[a]
         ]
         found = found[: max(count_within([x for x, _ in found], MOST_TOKENS), FEWEST_INPUTS)]

@@ -4,7 +4,7 @@ Pruning needs it for gradients, and to run a layer while its weights are being f
 """
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -34,11 +34,6 @@ class Packing:
         self.lengths, self.starts = lengths, lengths.cumsum(0) - lengths
         self.columns = torch.arange(int(lengths.max()))
         self.mask = self.columns < lengths[:, None]
-
-    @cached_property
-    def owners(self) -> Tensor:
-        """[tokens]: the row of each."""
-        return torch.repeat_interleave(self.lengths)
 
     def pad(self, x: Tensor) -> Tensor:
         """From [tokens, width] to [rows, length, width], with zeros."""
