@@ -29,12 +29,10 @@ from offramp.runtime.tasks import TASKS
 HAS_VNNI = "vnni" in instructions()
 BACKENDS = ("cpu", "openvino") if HAS_VNNI else ("cpu",)
 BATCH_SIZES = (1, 8, 32)
-ROUNDS = 3
-HEAT_SHARE = 8  # every peer runs an eighth of the rows
+HEAT_SHARE = 6  # every peer runs a sixth of the rows
 DRIFT = 4 / 3  # a peer this near to the heat's fastest may be the faster, so it goes on too
 FAR = 1.5  # times the fastest peer at batch 8
 LEVERS = ("precision", "pruning", "merging", "exits", "rerun")
-SLOW_TO_WARM = "OpenVINO int8"  # it compiles kernels for each new shape, so with VNNI it goes on
 BATCHED_TURN = 128  # rows that a system answers before the next takes over
 OPTIMUM_GRAPHS = {
     "Optimum fp32, O2": "model_optimized.onnx",
@@ -65,17 +63,19 @@ def compare(work: Work, rounds: int | None) -> None:
             name: stack.enter_context(start(work.threads, *how))
             for name, how in (peers | ours).items()
         }
-        heats, races = _heats(work, {name: workers[name] for name in peers}, rows), {}
+        heats, answers = _heats({name: workers[name] for name in peers}, rows)
+        _print_heats(work, heats, {n: _changed(bundle, x, original) for n, x in answers.items()})
+        races = {}
         for size in BATCH_SIZES:
             # offramp splits a batch that would run slower whole, so a peer may do so too.
             allowed = [n for n in heats if n == size or 1 < n < size]
             best = {name: min((heats[n][name], n) for n in allowed) for name in peers}
             near = DRIFT * min(best.values())[0]
-            fastest = [x for x in peers if best[x][0] <= near or (HAS_VNNI and x == SLOW_TO_WARM)]
+            fastest = [x for x in peers if best[x][0] <= near or _slow_to_warm(x)]
             entrants = {name: (workers[name], best[name][1]) for name in fastest}
             entrants |= {name: (workers[name], size) for name in ours}
             turn = task.turn if size == 1 else BATCHED_TURN
-            races[size] = race(entrants, rows, rounds or ROUNDS, turn)
+            races[size] = race(entrants, rows, rounds or task.rounds, turn)
         _print_races(work, bundle, races, list(peers), original)
         for name in (name for name in ours if name.startswith("offramp")):
             runs = [_shuffled(workers[name], rows), *(found[name] for _, found in races.values())]
@@ -91,24 +91,37 @@ def _as_sent(given: Any) -> Any:
     return given[:2] if given[1] else given.text
 
 
-def _heats(work: Work, peers: dict[str, Worker], rows: list[Any]) -> dict[int, dict[str, float]]:
-    """Milliseconds a row, by batch size. A peer that is far behind runs no larger batch."""
+def _heats(
+    peers: dict[str, Worker], rows: list[Any]
+) -> tuple[dict[int, dict[str, float]], dict[str, Results]]:
+    """Milliseconds a row by batch size, and the answers at batch 1.
+
+    A peer that is far behind at batch 8 runs no larger batch.
+    """
     count, found, left = max(len(rows) // HEAT_SHARE, 8), {}, list(peers)
+    answers: dict[str, Results] = {}
     for size in BATCH_SIZES:
         heat = rows[: max(count, size)]
         for name in left:  # compiles kernels and grows arenas
             ask(peers[name], heat[: max(count // 2, size)], size)
-        ms, _ = race({name: (peers[name], size) for name in left}, heat, 1, len(heat))
-        found[size] = dict.fromkeys(peers, math.inf) | ms
+        ms, results = race({name: (peers[name], size) for name in left}, heat, 1, len(heat))
+        found[size], answers = dict.fromkeys(peers, math.inf) | ms, answers or results
         if size > 1:
-            left = [name for name in left if ms[name] <= FAR * min(ms.values())]
-    lines = ([name, *(_finite(ms[name]) for ms in found.values())] for name in peers)
-    figures.table(f"{work.task.title}, heat", _by_size("{:.1f}"), lines)
-    return found
+            left = [x for x in left if ms[x] <= FAR * min(ms.values()) or _slow_to_warm(x)]
+    return found, answers
 
 
-def _finite(ms: float) -> float | None:
-    return ms if ms < math.inf else None
+def _slow_to_warm(peer: str) -> bool:
+    """It compiles kernels for each new shape, so a heat says little of it."""
+    return HAS_VNNI and peer == "OpenVINO int8"
+
+
+def _print_heats(work: Work, heats: dict[int, dict[str, float]], changed: dict[str, int]) -> None:
+    lines = (
+        [name, *(ms[name] if ms[name] < math.inf else None for ms in heats.values()), count]
+        for name, count in changed.items()
+    )
+    figures.table(f"{work.task.title}, heat", _by_size("{:.1f}") | {"rows that differ": "{}"}, lines)
 
 
 def _print_levers(work: Work) -> None:

@@ -66,7 +66,8 @@ class Task:
     finetuning: tuple[int, float] | None = None  # on the first rows, at this learning rate
     flags: tuple[Any, ...] = ()
     kind: str = "text-classification"  # as Optimum names it
-    raced: int = 256  # test rows
+    raced: int = 384  # test rows
+    rounds: int = 3
     turn: int = 32  # rows that a system answers at batch 1, before the next takes over
     cut: bool = False  # a static cut is raced too
     file: str | None = None  # its stem, if not the task's name
@@ -85,7 +86,6 @@ TASKS = {
         "cross-encoder/stsb-roberta-base",
         (0.05,),
         flags=("--margin", 0.1),
-        raced=128,
         cut=True,
     ),
     "imdb": Task("IMDB", SST2, (0.05,), (0, 200, 1200), 100, flags=("--max-length", 128)),
@@ -110,7 +110,8 @@ TASKS = {
         (0, 0, 633),
         400,
         flags=("--task", "reranking"),
-        raced=48,
+        raced=128,
+        rounds=7,
         turn=8,
         read=_shuffled_queries,
         fit=_sentences_as_documents,
@@ -122,7 +123,8 @@ TASKS = {
         (0, 1300, 3071),
         1200,
         kind="token-classification",
-        raced=128,
+        raced=256,
+        rounds=7,
     ),
     "squad": Task(
         "SQuAD",
@@ -131,7 +133,8 @@ TASKS = {
         (0, 900, 1847),
         600,
         kind="question-answering",
-        raced=32,
+        raced=64,
+        rounds=7,
         turn=8,
         grouped=True,
         read=_one_for_each_group,

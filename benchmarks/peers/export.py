@@ -18,7 +18,7 @@ from optimum.onnxruntime import (
 from PIL import Image
 from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 
-OPENVINO_TOKENS, OPENVINO_ROWS = 4_000, 64  # at most, to set the ranges of its static int8
+OPENVINO_ROWS = 64  # to set the ranges of its static int8
 IMAGES = "image-classification"
 NOT_IN_CTRANSLATE2 = ("deberta-v2", "vit")
 # Optimum's O2 pass had not ended on it after six minutes, and OpenVINO cannot compile its graph.
@@ -52,16 +52,13 @@ def export_openvino(folder: Path, data: Path, task: str) -> None:
     reader = (AutoImageProcessor if task == IMAGES else AutoTokenizer).from_pretrained(folder)
     model = openvino.Core().read_model(folder / "model.onnx")
     openvino.save_model(model, folder / "openvino_fp32.xml", compress_to_fp16=False)
-    feeds, tokens = [], 0
+    feeds = []
     for row in map(json.loads, data.read_text().splitlines()[:OPENVINO_ROWS]):
         if task == IMAGES:
             encoded = reader(Image.open(row["image"]).convert("RGB"), return_tensors="np")
         else:
             encoded = reader(row["text"], row["text_pair"], truncation=True, return_tensors="np")
         feeds.append({value.any_name: encoded[value.any_name] for value in model.inputs})
-        tokens += 197 if task == IMAGES else encoded.input_ids.size
-        if tokens > OPENVINO_TOKENS:
-            break
     int8 = nncf.quantize(
         model, nncf.Dataset(feeds), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(feeds)
     )
