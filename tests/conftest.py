@@ -23,8 +23,10 @@ from offramp.calibrate.generation.timing import Stopwatch
 from offramp.export.job import export
 from offramp.graphs.flops import layer_flops
 from offramp.runtime.batches import PackedBatch
-from offramp.runtime.generation.loop import Decoder
+from offramp.runtime.generation.batch import Batch
 from tests import tiny, tiny_generators, tiny_pruned
+
+DRAFTED = 0.2  # of a pass: what a drafted token costs
 
 torch.set_num_threads(1)  # the models are tiny, and workers of `pytest -n` share the cores
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -92,6 +94,9 @@ def real_sized_times():
         def time(candidate):
             decoded = watch._load(candidate).run(watch._rows, 32, watch._bench.info.max_new_tokens)
             layers = np.concatenate([row.depths for row in decoded]).mean()
+            tokens = sum(len(row.tokens) for row in decoded)
+            layers *= 1 + sum(DRAFTED * row.drafted - row.accepted for row in decoded) / tokens
+            layers *= candidate.beams or watch._bench.info.num_beams
             return layers * (3 if candidate.precision == "fp32" else 1) + 2 * (not candidate.screen)
 
         return {candidate: time(candidate) for candidate in candidates}
@@ -175,7 +180,8 @@ def plain(exported, tmp_path_factory):
 @pytest.fixture(scope="session")
 def translator(exported, tmp_path_factory):
     """A T5 whose exits pay."""
-    make = partial(exported, "t5-1.1", 900, {"damping": 0.05}, tolerance=0.2, prefix="kan lora ")
+    options = {"tolerance": 0.2, "without": "drafts"}
+    make = partial(exported, "t5-1.1", 900, {"damping": 0.05}, prefix="kan lora ", **options)
     return _once(tmp_path_factory, "translator", make)
 
 
@@ -226,7 +232,7 @@ def gate(monkeypatch):
         monkeypatch.setattr(owner, name, run)
 
     guard(PackedBatch, "run", lambda batch, _: len(batch._state["lengths"]))
-    guard(Decoder, "_pass", lambda decoder, batch, seats, *_: len(seats))
+    guard(Batch, "step", lambda batch: len(batch.writings))
     yield made
     made.open()
 

@@ -33,6 +33,8 @@ VARIANTS = {
     "t5-1.1": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "bart": ("bart", BART),
     "bart-scaled": ("bart", BART | {"scale_embedding": True, "encoder_attention_heads": 2}),
+    "mt5": ("mt5", T5),
+    "m2m_100": ("m2m_100", BART | {"scale_embedding": True}),
     "gpt2": ("gpt2", GPT2),
     "gpt2-scaled": ("gpt2", GPT2 | {"scale_attn_by_inverse_layer_idx": True}),
     "llama": ("llama", LLAMA),
@@ -41,6 +43,7 @@ VARIANTS = {
         LLAMA | {"rope_parameters": YARN, "head_dim": 32, "attention_bias": True, "mlp_bias": True},
     ),
     "qwen2": ("qwen2", LLAMA | {"tie_word_embeddings": True, "max_position_embeddings": 300}),
+    "qwen3": ("qwen3", LLAMA | {"head_dim": 32}),
 }
 
 
@@ -71,8 +74,10 @@ def model(variant, damping=1.0, encoder_gain=1.0, **options):
     for name, parameter in built.named_parameters():
         if parameter.ndim == 1:  # fresh biases are 0 and norms 1, which would hide a mix-up
             parameter += 0.1 * torch.randn_like(parameter)
-        elif family == "t5" and ".block." in name:  # or it would only repeat its input
+        elif family in ("t5", "mt5") and ".block." in name:  # or it would only repeat its input
             parameter *= 6 if name.endswith("q.weight") else 2
+        elif family == "m2m_100" and "shared" in name:  # or its positions would count for nothing
+            parameter *= 0.5
         elif family == "bart":  # or every state would end up the same
             parameter *= (
                 3
@@ -88,7 +93,7 @@ def model(variant, damping=1.0, encoder_gain=1.0, **options):
             parameter *= encoder_gain
     if family == "bart":
         built.final_logits_bias.normal_(0, 0.3)
-    if variant == "t5-1.1":
+    if variant in ("t5-1.1", "mt5"):
         built.lm_head.weight = torch.nn.Parameter(0.3 * torch.randn_like(built.lm_head.weight))
     return built
 
@@ -96,6 +101,8 @@ def model(variant, damping=1.0, encoder_gain=1.0, **options):
 def checkpoint(folder, variant, generation=None, chat=None, dtype=torch.float32, **options):
     built = model(variant, **options).to(dtype)
     built.generation_config.update(**{"eos_token_id": STOPS} | (generation or {}))
+    if variant == "m2m_100":  # a real one never writes padding, which has no position
+        built.generation_config.suppress_tokens = [0]
     built.save_pretrained(folder)
     words = tokenizer(built.config.is_encoder_decoder, chat_template=chat)
     if variant == "qwen2":  # transformers reads any tokenizer of this family as byte-level BPE

@@ -121,7 +121,9 @@ def _print_heats(work: Work, heats: dict[int, dict[str, float]], changed: dict[s
         [name, *(ms[name] if ms[name] < math.inf else None for ms in heats.values()), count]
         for name, count in changed.items()
     )
-    figures.table(f"{work.task.title}, heat", _by_size("{:.1f}") | {"rows that differ": "{}"}, lines)
+    figures.table(
+        f"{work.task.title}, heat", _by_size("{:.1f}") | {"rows that differ": "{}"}, lines
+    )
 
 
 def _print_levers(work: Work) -> None:

@@ -1,4 +1,4 @@
-"""Splits a generator's gain into precision, screen and exits. See docs/benchmarks.md."""
+"""Splits a generator's gain by lever. See docs/benchmarks.md."""
 
 import shutil
 import tempfile
@@ -10,6 +10,7 @@ import click
 from offramp.calibrate.calibration import by_lever
 from offramp.calibrate.generation.timing import Stopwatch
 from offramp.calibrate.generation.workbench import Workbench, plan_of
+from offramp.calibrate.plan import ORIGINAL
 from offramp.calibrate.settings import Settings
 from offramp.data.rows import read_rows
 from offramp.runtime.bundle import open_bundle
@@ -21,13 +22,14 @@ from offramp.runtime.bundle import open_bundle
 @click.option("--rows", "count", default=32)
 @click.option("--threads", default=2)
 def main(bundle: Path, heldout: Path, count: int, threads: int) -> None:
-    served = plan_of(open_bundle(bundle).target("cpu")[0])
+    opened = open_bundle(bundle)
+    served = plan_of(opened.target("cpu")[0], opened.info)
     with tempfile.TemporaryDirectory() as folder:  # trial graphs are written into the bundle
         copy = open_bundle(shutil.copytree(bundle, Path(folder) / "bundle"))
         bench = Workbench(copy, Settings(threads=threads))
         rows = [bench.prompter.encode(row.input) for row in islice(read_rows(heldout, {}), count)]
         watch = Stopwatch(bench, rows, bench.decode(served, rows, "Decoding"), tokens=10**9)
-        for plan, ms in watch.times(by_lever(served), "Timing").items():
+        for plan, ms in watch.times([ORIGINAL, *by_lever(served).values()], "Timing").items():
             print(f"{plan}: {ms:.2f} ms a token")
 
 

@@ -1,5 +1,6 @@
-"""Times transformers, CTranslate2 and encoder-decoder bundles together. See docs/benchmarks.md."""
+"""Times generators' bundles against their peers. See docs/benchmarks.md."""
 
+import shutil
 import sys
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -9,14 +10,12 @@ from pathlib import Path
 import click
 import figures
 import numpy as np
-from harness import HERE, Results, race, run, start
+from harness import HERE, Results, ask, race, run, start
 
 from offramp.data.rows import read_rows
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.generation.distances import DISTANCES
 from offramp.runtime.hardware import cpu_name
-
-PEER = "CTranslate2 int8"
 
 
 @click.command(help=__doc__)
@@ -46,13 +45,12 @@ def main(
     if not (converted / "model.bin").exists():
         converter = [sys.executable, "-m", "ctranslate2.converters.transformers", "--force"]
         run(*converter, "--model", info.source, "--output_dir", converted)
-    task = [info.source, info.prompt.prefix, info.max_new_tokens]
-    systems = {
-        "transformers": ["transformers-generator", *task],
-        "CTranslate2 fp32": ["ctranslate2", *task, converted, "float32"],
-        PEER: ["ctranslate2", *task, converted, "int8"],
-        **{f"offramp, {bundle.name}": ["offramp-generator", bundle] for bundle in bundles},
-    }
+    peers = {"CTranslate2 int8": ["ctranslate2", bundles[0], converted, "int8"]}
+    if info.family == "llama" and shutil.which("llama-server"):
+        if not (gguf := converted.with_name("q8_0.gguf")).exists():
+            run(sys.executable, HERE / "peers/to_gguf.py", info.source, gguf)
+        peers["llama.cpp Q8_0"] = ["llama.cpp", bundles[0], gguf]
+    systems = peers | {f"offramp, {path.name}": ["offramp-generator", path] for path in bundles}
     libraries = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "ctranslate2"))
     print(f"{info.source}, {threads} threads\n{cpu_name()}, {libraries}")
     with ExitStack() as stack:
@@ -60,24 +58,31 @@ def main(
             name: stack.enter_context(start(threads, sys.executable, *how))
             for name, how in systems.items()
         }
+        original = stack.enter_context(
+            start(threads, sys.executable, "transformers-generator", bundles[0])
+        )
+        most = max(count for _, count, _ in races)
+        rows = [row.input.text for row in islice(read_rows(heldout, {}), most)]
+        originals = [result["text"] for result in ask(original, rows, 16)[1]]
         for batch_size, count, turn in races:
-            rows = [row.input.text for row in islice(read_rows(heldout, {}), count)]
             entrants = {name: (worker, batch_size) for name, worker in workers.items()}
-            print_table(batch_size, *race(entrants, rows, rounds, turn))
+            ms, results = race(entrants, rows[:count], rounds, turn)
+            title = f"{bundles[0].name}, batch {batch_size}, {count} rows"
+            print_table(title, ms, min(ms[name] for name in peers), results, originals[:count])
 
 
-def print_table(batch_size: int, ms: dict[str, float], results: dict[str, Results]) -> None:
-    originals = [result["text"] for result in results["transformers"]]
+def print_table(
+    title: str, ms: dict[str, float], peer: float, results: dict[str, Results], originals: list[str]
+) -> None:
     rows = []
     for name, found in results.items():
         pairs = [(r["text"], original) for r, original in zip(found, originals, strict=True)]
         tokens = np.mean([r.get("tokens") or len(r["exit_layers"]) for r in found])
-        times = ms[name], ms[name] / tokens, ms["transformers"] / ms[name], ms[PEER] / ms[name]
         distance = np.mean([DISTANCES["rouge-l"](*pair) for pair in pairs])
-        rows.append([name, *times, distance, np.mean([a == b for a, b in pairs])])
-    columns = {"ms a row": "{:.1f}", "ms a token": "{:.2f}", "vs transformers": "{:.2f}x"}
-    columns |= {f"vs {PEER}": "{:.2f}x", "distance": "{:.3f}", "identical": "{:.0%}"}
-    figures.table(f"batch {batch_size}, {len(originals)} rows", columns, rows)
+        same = np.mean([a == b for a, b in pairs])
+        rows.append([name, ms[name], ms[name] / tokens, peer / ms[name], distance, same])
+    columns = {"ms a row": "{:.1f}", "ms a token": "{:.2f}", "vs the fastest peer": "{:.2f}x"}
+    figures.table(title, columns | {"distance": "{:.3f}", "identical": "{:.0%}"}, rows)
 
 
 if __name__ == "__main__":

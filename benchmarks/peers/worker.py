@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import writers
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would spin beside the model's
@@ -107,58 +108,6 @@ def ctranslate2_encoder(threads: int, folder: str, precision: str, activation: s
         return read @ down + down_bias
 
     return _sorted_batches(logits, folder, pads=False)
-
-
-def offramp_generator(threads: int, bundle: str) -> Predict:
-    import offramp
-
-    model = offramp.load(bundle, threads=threads)
-    return lambda rows, batch_size: [r.to_dict() for r in model.generate(rows, batch_size)]
-
-
-def transformers_generator(threads: int, source: str, prefix: str, most: str) -> Predict:
-    import torch
-    import transformers
-
-    torch.set_num_threads(threads)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source).float().eval()
-
-    def texts(rows: list[Any]) -> list[dict[str, Any]]:
-        prompts = [prefix + row for row in rows]
-        inputs = tokenizer(prompts, padding=True, truncation=True, return_tensors="pt")
-        ids = model.generate(**inputs, max_new_tokens=int(most), num_beams=1, do_sample=False)
-        counts = (ids[:, 1:] != tokenizer.pad_token_id).sum(1).tolist()
-        found = tokenizer.batch_decode(ids, skip_special_tokens=True)
-        return [{"text": x, "tokens": n} for x, n in zip(found, counts, strict=True)]
-
-    return _by_length(texts)
-
-
-def ctranslate2_generator(
-    threads: int, source: str, prefix: str, most: str, folder: str, precision: str
-) -> Predict:
-    """It sorts a call's rows by length itself, and drops finished rows from a batch."""
-    import ctranslate2
-    import transformers
-
-    wrapper = transformers.AutoTokenizer.from_pretrained(source)
-    tokenizer = wrapper.backend_tokenizer
-    tokenizer.enable_truncation(wrapper.model_max_length)
-    model = ctranslate2.Translator(folder, compute_type=precision, intra_threads=threads)
-
-    def predict(rows: list[Any], batch_size: int) -> list[dict[str, Any]]:
-        results = model.translate_batch(
-            [tokenizer.encode(prefix + row).tokens for row in rows],
-            max_batch_size=batch_size,
-            beam_size=1,
-            max_decoding_length=int(most),
-            return_end_token=True,
-        )
-        outputs = (list(map(tokenizer.token_to_id, r.hypotheses[0])) for r in results)
-        return [{"text": tokenizer.decode(ids), "tokens": len(ids)} for ids in outputs]
-
-    return predict
 
 
 def _feed(encodings: list[Any], names: list[str]) -> dict[str, Any]:
@@ -281,9 +230,7 @@ SYSTEMS: dict[str, Callable[..., Predict]] = {
     "optimum": optimum_system,
     "openvino": openvino_system,
     "ctranslate2-encoder": ctranslate2_encoder,
-    "offramp-generator": offramp_generator,
-    "transformers-generator": transformers_generator,
-    "ctranslate2": ctranslate2_generator,
+    **writers.SYSTEMS,
 }
 
 

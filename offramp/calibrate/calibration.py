@@ -48,13 +48,14 @@ def calibrate_on(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certi
         if test.replays:
             passed = dict(sorted(passed.items(), key=lambda each: -test.mean_ms(each[0])))
     plan, run, ms = _fastest(passed, timer, test, sample)
+    policy = bench.policy(plan)
     # A record is no reason to raise the format, which older releases would refuse.
-    version = LEVERS_FORMAT if plan.rerun or plan.merged else bundle.manifest.format_version
+    needs_more = plan.rerun or plan.merged or (settings.generation and policy.ragged)
+    version = LEVERS_FORMAT if needs_more else bundle.manifest.format_version
     if version < SAMPLING_FORMAT and not plan.options:
         evidence = {}
-    levers = by_lever(plan) if version >= LEVERS_FORMAT and not settings.generation else {}
+    levers = by_lever(plan) if version >= LEVERS_FORMAT else {}
 
-    policy = bench.policy(plan)
     policy_file = store.put(bundle.folder, f"policy.{settings.backend}.*.json", policy)
     ledger, losses = bundle.read(bundle.manifest.ledger, Ledger), sample.losses(run.losses)
     counts = record.row_counts(ledger, splits, len(losses), test.items)
@@ -125,12 +126,15 @@ def _fastest(
 
 def by_lever(plan: Plan) -> dict[str, Plan]:
     """From the original to the plan, with one more of its levers at each step."""
-    base = plan.without_exits
+    undrafted = plan.without_exits.without_drafts
+    base = replace(undrafted, beams=None)
     steps = {
         "precision": replace(base, screen=False, weights=UNPRUNED, merged=None),
         "pruning": replace(base, screen=False, merged=None),
         "merging": replace(base, screen=False),
         "screen": base,
+        "beams": undrafted,
+        "drafts": plan.without_exits,
         "exits": replace(plan, rerun=None),
         "rerun": plan,
     }

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from offramp import store
 from offramp.graphs.generation.spec import Exits, GeneratorSpec
+from offramp.graphs.generation.vocabulary import Choosing
 from offramp.graphs.lowerings import encoder_graphs, generator_graphs
 from offramp.graphs.spec import EncoderSpec, ExitHeads
 from offramp.runtime.bundle import AnyBundle, Bundle, bundle_of, reference_name, sha256
@@ -20,6 +21,8 @@ class Part(NamedTuple):
 def with_references(bundle: AnyBundle) -> AnyBundle:
     """The bundle with a reference for every GPU backend, so that `full=True` needs no calibration
     there. They are a few small files, which the next manifest lists."""
+    if not isinstance(bundle, Bundle) and bundle.info.beams:  # they run only on the CPU
+        return bundle
     names: list[str] = []
     for lowering in PADDED:
         if reference_name(lowering) in bundle.manifest.files:
@@ -33,7 +36,8 @@ def with_references(bundle: AnyBundle) -> AnyBundle:
         names += files.values()
         (stage,) = bundle.reference.stages
         stages = (stage.model_copy(update={"graph": files.pop("whole")}),)
-        policy = bundle.reference.model_copy(update={**files, "stages": stages})
+        in_step = {} if isinstance(bundle, Bundle) else {"ragged": False}
+        policy = bundle.reference.model_copy(update={**files, **in_step, "stages": stages})
         names.append(store.put(bundle.folder, reference_name(lowering), policy))
     files = bundle.manifest.files | {name: sha256(bundle.folder / name) for name in names}
     return bundle_of(bundle.root, bundle.manifest.model_copy(update={"files": files}))
@@ -45,7 +49,7 @@ def _whole(bundle: AnyBundle, lowering: str) -> dict[str, bytes]:
         last_stage = encoder_graphs(lowering, "fp32").last_stage
         return {"whole": last_stage(bundle.read(name, EncoderSpec), 0)}
     spec, graphs = bundle.read(name, GeneratorSpec), generator_graphs(lowering, "fp32", bundle.info)
-    found = {"whole": graphs.whole_graph(spec, False, bundle.info.rules)}
+    found = {"whole": graphs.whole_graph(spec, Choosing(bundle.info.rules))}
     if spec.encoder:
         found["encoder"] = graphs.encoder_graph(spec.encoder)
         found["cross"] = graphs.cross_graph(spec.decoder)
@@ -86,4 +90,4 @@ def _parts(
         yield f"layer_{depth:02}", depth, writers.stage_graph(spec, depth - 1, depth)
         if depth in exits:
             yield f"head_{depth:02}", depth, writers.head_graph(spec, exits[depth])
-    yield "vocabulary", last, writers.vocabulary_graph(spec, False, bundle.info.rules, True)
+    yield "vocabulary", last, writers.vocabulary_graph(spec, Choosing(bundle.info.rules), True)

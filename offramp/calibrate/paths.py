@@ -6,8 +6,10 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from offramp.calibrate.plan import Estimate
+from offramp.calibrate.power import Power
 
 SAFE = 0.25  # of the tolerance: a plan with less loss hardly ever fails
+ROOMY = 0.6  # of the tolerance: a plan with less loss has room for another lever
 
 
 class Path(NamedTuple):
@@ -26,6 +28,14 @@ def frontier(
             kept.append(each)
             to_beat = each.time
     return kept
+
+
+def with_room(found: Sequence[Estimate], power: Power) -> Estimate | None:
+    """The plan to add a lossy lever to: the fastest that has room for it, or else the safest."""
+    tolerance = power.tune.settings.tolerance
+    if roomy := [each for each in found if each.loss <= min(ROOMY * tolerance, power.aim())]:
+        return min(roomy, key=lambda each: each.time)
+    return min((x for x in found if x.loss < tolerance), key=lambda x: x.loss, default=None)
 
 
 def shortened(steps: Sequence[Estimate], tolerance: float, aim: float) -> list[Estimate]:

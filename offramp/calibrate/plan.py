@@ -25,6 +25,9 @@ class Plan:
     screen: bool = False
     measure: str | None = None
     decay: float | None = None
+    beams: int | None = None  # fewer than the original's, which None stands for
+    copied: tuple[int, ...] = ()  # as in `Drafts`
+    drafter: tuple[int, float] | None = None  # the depth of a head that drafts, and its confidence
 
     @property
     def depths(self) -> tuple[int, ...]:
@@ -43,6 +46,10 @@ class Plan:
     def without_exits(self) -> Self:
         """And without the rerun, which is chosen after them."""
         return replace(self.with_exits({}), rerun=None)
+
+    @property
+    def without_drafts(self) -> Self:
+        return replace(self, copied=(), drafter=None)
 
     @property
     def backbone(self) -> Hashable:
@@ -66,6 +73,10 @@ class Plan:
         parts += [f"merging {self.merged} tokens a layer"] * bool(self.merged)
         parts += [f"{self.encoder_precision} encoder"] * (self.encoder_precision != "fp32")
         parts += ["screen"] * self.screen
+        parts += ["greedy" if self.beams == 1 else f"{self.beams} beams"] * bool(self.beams)
+        parts += [f"copying {list(self.copied)} tokens"] * bool(self.copied)
+        if self.drafter:
+            parts += ["drafts from layer {} above {:g}".format(*self.drafter)]
         if self.exits:
             decay = "" if self.decay is None else " with decay"
             above = f"{self.measure or 'confidence'} above {self.exits[0][1]:.6g}{decay}"

@@ -20,7 +20,7 @@ METHODS = ("ltt", "shared", "independent")
 CONSISTENCIES = ("textual", "risk")
 BOUNDS = ("betting", "hoeffding")
 # Those of `levers.LEVERS` that `--without` may name.
-OPTIONAL_LEVERS = ("exits", "pruning", "rerun", "merging", "screen")
+OPTIONAL_LEVERS = ("exits", "pruning", "rerun", "merging", "drafts", "screen")
 GROUP_LOSSES = ("mean", "worst")
 CALM_TEMPERATURE = 4.0
 FOR_GENERATION = ("consistency", "bound", "decay", "no_screen")

@@ -23,7 +23,7 @@ def artifacts(bundle: AnyBundle, policy_file: str, graphs: list[str]) -> dict[st
     later = {manifest.ledger}
     for target in manifest.all_targets:
         later |= {target.policy, target.certificate, *bundle.policy(target.policy).graphs}
-    for name in (manifest.reference, *map(reference_name, PADDED)):
+    for name in {manifest.reference, *map(reference_name, PADDED)} & manifest.files.keys():
         later -= set(bundle.policy(name).graphs)  # a fallback serves these
     exported = {name: digest for name, digest in manifest.files.items() if name not in later}
     return exported | {name: sha256(bundle.folder / name) for name in (policy_file, *graphs)}

@@ -21,6 +21,8 @@ class Run(NamedTuple):
     depths: Array  # of everything that can leave: rows of tokens, or generated tokens
     batch_dependent: bool = False
     reruns: int = 0  # inputs that were run again
+    drafted: int = 0  # tokens
+    accepted: int = 0  # of those
 
 
 class Served(NamedTuple):

@@ -39,6 +39,16 @@ def cli() -> None:
 )
 @click.option("--no-chat-template", is_flag=True, help="Generation: give the model the bare text.")
 @click.option("--finetune", is_flag=True, help="Generation: train a copy of the decoder to exit.")
+@click.option(
+    "--finetune-minutes",
+    type=float,
+    help="Fine-tune for so long. If that is cut short, the same command goes on from there.",
+)
+@click.option(
+    "--beams",
+    type=options.COUNT,
+    help="Generation: the original is a search with so many beams.  [default: 1, greedy]",
+)
 @options.calibration("0.02", "0.95", "a tenth of the scores' range")
 def export(
     model: str,

@@ -110,7 +110,7 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
         click.option(
             "--without",
             multiple=True,
-            metavar="exits|pruning|rerun|merging|screen",
+            metavar="exits|pruning|rerun|merging|drafts|screen",
             help="Leave this lever unused. It may be repeated.",
         ),
         click.option("--no-screen", is_flag=True, help="Generation: as --without screen."),

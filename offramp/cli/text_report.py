@@ -16,7 +16,7 @@ def model(info: GeneratorInfo) -> list[tuple[str, str]]:
     given += ", in the chat template" if info.prompt.chat else ""
     side = "start" if info.tokenization.truncation_side == "left" else "end"
     return [
-        ("Task", f"generation: greedy, at most {info.max_new_tokens} tokens"),
+        ("Task", f"generation: {info.decoding}, at most {info.max_new_tokens} tokens"),
         ("Input", f"{given}; past {info.tokenization.max_length} tokens its {side} is cut"),
         ("Parity", f"states within {info.parity_error:.1g} of transformers at export"),
     ]
@@ -25,10 +25,17 @@ def model(info: GeneratorInfo) -> list[tuple[str, str]]:
 def target(bundle: GeneratorBundle, backend: str) -> tuple[str, str]:
     """What is served, and where its gain comes from."""
     policy, certificate = bundle.target(backend)
-    tuned = "fine-tuned " if bundle.info.finetuned and certificate.exits else ""
+    tuned = "fine-tuned " if bundle.info.finetuned and len(policy.stages) > 1 else ""
     parts = [f"{tuned}{policy.precision} decoder on {backend}"]
     parts += [f"{policy.encoder_precision} encoder"] if policy.encoder else []
     parts += ["vocabulary screen"] if policy.screen else []
+    if bundle.info.beams:
+        parts += [f"{policy.beams} beams" if policy.beams > 1 else "greedy"]
+    if drafts := policy.drafts:
+        sources = ["copying"] * any(drafts.copied)
+        sources += [f"layer {policy.stages[0].depth}"] * (drafts.confidence is not None)
+        rate = f" ({certificate.tokens_a_pass or 1:.2f} tokens a pass)"
+        parts += [f"drafts from {' and '.join(sources)}{rate}"]
     if certificate.exits:
         decay = "" if policy.decay is None else f", decaying at temperature {policy.decay:g}"
         parts += [
@@ -37,7 +44,8 @@ def target(bundle: GeneratorBundle, backend: str) -> tuple[str, str]:
         ]
     else:
         parts += ["no exits"]
-    return ", ".join(parts), ": " + ", ".join(f"{name} {x:.2f}x" for name, x in certificate.gains)
+    gains = certificate.speed.gains or dict(certificate.gains)
+    return ", ".join(parts), ": " + ", ".join(f"{name} {x:.2f}x" for name, x in gains.items())
 
 
 def evaluation(found: "TextEvaluation") -> list[tuple[str, str]]:

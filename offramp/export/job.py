@@ -36,6 +36,8 @@ def export(
     asked, settings = ModelOptions(**own), Settings.of(options, {})
     if callable(settings.distance) or ":" in (settings.distance or ""):
         own_function(settings.distance or "")
+    if (asked.beams or 1) > 1 and not BACKENDS[settings.backend].on_host:
+        raise OfframpError("--beams needs the cpu backend")
     store.check_replaceable(root)
     BACKENDS[settings.backend].environment()  # refuses a missing GPU before the long work
     if settings.top_k is not None and asked.task is None:
@@ -69,14 +71,19 @@ def export(
         files = read_files(data, calibration_data, columns, kind)
     settings, pairs = settings.for_task(task), kind in (True, "queries")
     splits = make_splits(*files, settings)
+    progress_file = root.resolve().with_name(f"{root.resolve().name}.finetuning")
     with store.staging(root) as folder:
-        if generates:
-            generator = write_generator(
-                source, config, folder, splits, ledger, asked, threads=threads, pairs=pairs
-            )
-            return certify_bundle(generator, splits, settings)
-        encoder = write_model(source, config, folder, splits, settings, ledger, asked, pairs=pairs)
-        return certify_bundle(encoder, splits, settings)
+        given = source, config, folder, splits
+        if not generates:
+            encoder = write_model(*given, settings, ledger, asked, pairs=pairs)
+            return certify_bundle(encoder, splits, settings)
+        generator = write_generator(
+            *given, ledger, asked, threads=threads, pairs=pairs, progress_file=progress_file
+        )
+        certificate = certify_bundle(generator, splits, settings)
+    if asked.finetune_minutes:
+        progress_file.unlink(missing_ok=True)
+    return certificate
 
 
 def _ledger_of(root: Path) -> Ledger:

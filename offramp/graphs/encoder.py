@@ -18,7 +18,7 @@ def embed(g: Layout, spec: Embedding) -> str:
         x = g.op("Add", x, g.op("Gather", g.like(x, spec.types), g.add_input("token_type_ids")))
     if spec.positions is not None:
         table = g.like(x, spec.positions)
-        ids = _position_ids(g, spec.positions.shape[0], spec.padding_id)
+        ids = position_ids(g, spec.positions.shape[0], spec.padding_id)
         x = g.op("Add", x, g.op("Gather", table, ids))
     x = g.norm(x, spec.norm)
     return x if spec.projection is None else g.linear(x, spec.projection)
@@ -86,7 +86,7 @@ def _attention(g: Layout, x: str, spec: Attention, truncate: bool) -> tuple[str,
     return g.linear(g.unpad(context, spec.value.weight.shape[1]), spec.output), key
 
 
-def _position_ids(g: Layout, limit: int, padding_id: int | None) -> str:
+def position_ids(g: Layout, limit: int, padding_id: int | None) -> str:
     """With a `padding_id`, positions start after it and skip tokens of that id, as in RoBERTa."""
     if padding_id is None:
         return g.positions(limit)

@@ -97,6 +97,7 @@ class Recorder:
                     made,
                     run=lambda at, *rest: self.timed(self._names[at], made.run, True)(at, *rest),
                     vocabulary=self.timed(VOCABULARY, made.vocabulary, True),
+                    admit=lambda *given: self.timed(SOURCE, made.admit, True)(*given),
                 )
 
         both = {n: self.timed(TOKENIZATION, getattr(prompter, n)) for n in ("encode", "decode")}

@@ -47,10 +47,10 @@ def split(
 
 def _weights(systems: Systems, threads: int, calls: Calls) -> dict[str, float]:
     """A head weighs what it adds to its layer."""
-    certificate = systems.certificate
+    heads = tuple(stage.depth for stage in systems.served.stages[:-1])  # one may only draft
     rows = WEIGHED_TEXTS if isinstance(systems, Generator) else WEIGHED_ROWS
     calls = calls[: max(1, rows // len(calls[0]))]
-    policies = [systems.layered(exits) for exits in dict.fromkeys([(), certificate.exits])]
+    policies = [systems.layered(exits) for exits in dict.fromkeys([(), heads])]
     recorders = [Recorder(systems.open(p, threads), p, systems.backend) for p in policies]
     rounds = []
     for _ in range(ROUNDS):
@@ -62,7 +62,7 @@ def _weights(systems: Systems, threads: int, calls: Calls) -> dict[str, float]:
         # Means, since a fine-tuned decoder writes other texts than the one with no exits.
         rounds.append(recorders[-1].means() | recorders[0].means())
     weights = {name: float(np.median([each[name] for each in rounds])) for name in rounds[0]}
-    for depth in certificate.exits:
+    for depth in heads:
         added = weights[f"layer {depth}, head {depth}"] - weights[f"layer {depth}"]
         weights[f"head {depth}"] = max(added, LEAST)
     return weights

@@ -49,8 +49,8 @@ class Systems(ABC):
     @property
     def gains(self) -> dict[str, float]:
         """By lever, as the certificate has them."""
-        own = getattr(self.certificate, "gains", None)  # a generator's
-        return dict(own) if own else self.certificate.speed.gains
+        older = getattr(self.certificate, "gains", ())  # all that a generator's of format 5 has
+        return self.certificate.speed.gains or dict(older)
 
     def by_lever(self) -> dict[str, Any]:
         """Policies that lie between the served one and its precision unsplit."""
@@ -117,13 +117,13 @@ class Generator(Systems):
         self.bench = decoding.Workbench(bundle, settings)
 
     def rival(self, precision: str, exits: tuple[int, ...], layered: bool = False) -> Any:
-        base = decoding.plan_of(self.served).without_exits
+        base = decoding.plan_of(self.served, self.bench.info).without_exits.without_drafts
         if precision != self.certificate.precision:
             of_encoder = precision if self.served.encoder else "fp32"
             screen = base.screen and precision != "fp32"
-            base = Plan(precision, encoder_precision=of_encoder, screen=screen)
+            base = Plan(precision, encoder_precision=of_encoder, screen=screen, beams=base.beams)
         if exits:
-            base = base.with_exits(dict.fromkeys(exits, NEVER), self.served.measure)
+            base = base.with_exits(dict.fromkeys(exits, NEVER), self.served.measure or "classifier")
         return self.bench.policy(base, layered=layered)
 
     def answer(self, pipeline: Any, texts: Sequence[Text], batch_size: int) -> list[Any]:

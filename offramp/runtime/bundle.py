@@ -66,6 +66,8 @@ class Files(Generic[M, P, C]):
     def reference_for(self, backend: str, lowering: str) -> P:
         """The original in fp32, in the graphs that `backend` runs."""
         name = reference_name(lowering)
+        if lowering in PADDED and getattr(self.info, "beams", None):
+            raise OfframpError(f"{self.root} is a beam search, which only the cpu backend runs")
         if lowering in PADDED and name not in self.manifest.files:
             raise OfframpError(
                 f"{self.root} has no graphs for a GPU; run `{self.calibrate_command(backend)}`"
@@ -171,6 +173,11 @@ class Bundle(Files[ModelInfo, Policy, Certificate]):
 class GeneratorBundle(Files[GeneratorInfo, DecodingPolicy, GenerationCertificate]):
     def __init__(self, root: Path, manifest: Manifest) -> None:
         super().__init__(root, manifest, GeneratorInfo, DecodingPolicy, GenerationCertificate)
+
+    def policy(self, name: str) -> DecodingPolicy:
+        if (policy := super().policy(name)).beams > self.info.num_beams:
+            raise _damaged(self.path(name), "it has more beams than the original")
+        return policy
 
 
 AnyBundle = Bundle | GeneratorBundle

@@ -53,34 +53,26 @@ class CpuEngine:
             raise _failed(self._graph, error) from error
         return dict(zip(self._keys, outputs, strict=True))
 
-    def bind(self, fixed: Mapping[str, npt.NDArray[Any]]) -> "CpuBinding":
-        return CpuBinding(self._graph, self._session, self._inputs, self._outputs, fixed)
+    def bind(self) -> "CpuBinding":
+        return CpuBinding(self._graph, self._session, self._inputs, self._outputs)
 
 
 class CpuBinding:
-    def __init__(
-        self,
-        graph: Path,
-        session: Any,
-        inputs: list[str],
-        outputs: list[str],
-        fixed: Mapping[str, npt.NDArray[Any]],
-    ) -> None:
+    def __init__(self, graph: Path, session: Any, inputs: list[str], outputs: list[str]) -> None:
         self._graph, self._session, self._binding = graph, session, session.io_binding()
-        self._bound = {name: fixed[name] for name in inputs if name in fixed}  # keeps them alive
-        for name, array in self._bound.items():
-            self._binding.bind_cpu_input(name, array)
-        self._inputs = [name for name in inputs if name not in fixed]
-        self._outputs = dict(enumerate(outputs))
+        self._declared = {*inputs, *outputs}
+        self._bound: dict[str, npt.NDArray[Any]] = {}  # keeps them alive
+        self._inputs, self._outputs = inputs, dict(enumerate(outputs))
         for name in outputs:  # fixes the order in which they come back
             self._binding.bind_output(name)
 
-    def update_in_place(self, buffers: Mapping[str, npt.NDArray[Any]]) -> None:
-        for name, buffer in buffers.items():
-            value = onnxruntime.OrtValue.ortvalue_from_numpy(buffer)  # shares its memory
+    def keep(self, buffers: Mapping[str, npt.NDArray[Any]]) -> None:
+        for name in buffers.keys() & self._declared:
+            self._bound[name] = buffers[name]
+            value = onnxruntime.OrtValue.ortvalue_from_numpy(buffers[name])  # shares its memory
             self._binding.bind_ortvalue_input(name, value)
-            self._binding.bind_ortvalue_output(f"next_{name}", value)
-        self._bound |= buffers
+            if f"next_{name}" in self._declared:
+                self._binding.bind_ortvalue_output(f"next_{name}", value)
         self._inputs = [name for name in self._inputs if name not in buffers]
         self._outputs = {
             index: name

@@ -11,8 +11,8 @@ Array = npt.NDArray[Any]
 class Binding(Protocol):
     """An engine with inputs that stay between runs. For one thread at a time."""
 
-    def update_in_place(self, buffers: Mapping[str, Array]) -> None:
-        """Make each buffer both the input `X` and the output `next_X`."""
+    def keep(self, buffers: Mapping[str, Array]) -> None:
+        """Make each buffer the input `X` and the output `next_X`, where the graph has them."""
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """As `Engine.run`, for the other inputs and outputs."""
@@ -31,5 +31,4 @@ class Engine(Protocol):
 class BindableEngine(Engine, Protocol):
     """An engine that can keep inputs between runs, as a decoder's cache needs."""
 
-    def bind(self, fixed: Mapping[str, Array]) -> Binding:
-        """Keep the entries of `fixed` that the graph declares, without copying them."""
+    def bind(self) -> Binding: ...

@@ -79,7 +79,7 @@ class Model:
         """`corpus_id`, `score` and `exit_layer` of each document, best first.
 
         As sentence-transformers' `CrossEncoder.rank`. With no `top_k`, all are returned, and the
-        certified number of them at the top is covered.
+        certified number of them at the top is covered. After a rerun, each also has `rerun`.
         """
         if self._info.kind != "queries":
             raise OfframpError(f"this bundle's task is {self._info.task}, not reranking")
@@ -89,6 +89,7 @@ class Model:
         (found,) = self.predict([asked])
         return [
             {"corpus_id": i, "score": found.scores[i], "exit_layer": found.exit_layers[i]}
+            | ({"rerun": True} if found.rerun else {})
             | ({"text": asked.documents[i]} if return_documents else {})
             for i in found.order[:top_k]
         ]
@@ -96,7 +97,7 @@ class Model:
     def generate(
         self, inputs: Iterable[Input], batch_size: int = 16, *, max_new_tokens: int | None = None
     ) -> list[Generation]:
-        """The greedy text for each input, in order. The bundle adds its prefix and template.
+        """The text for each input, in order. The bundle adds its prefix and template.
 
         An input is a string or, for a bundle of questions, `(question, context)` or a mapping with
         those keys. `max_new_tokens` defaults to the certified one.

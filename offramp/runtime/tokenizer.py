@@ -21,6 +21,7 @@ class Tokens(NamedTuple):
     types: list[int]
     truncated: bool = False
     patches: Array | None = None  # an image's [tokens, values], in uint8; its `ids` mean nothing
+    shared: int = 0  # a prompt's first tokens that are the bundle's own, and so open others too
 
 
 def open_tokenizer(path: Path, settings: Tokenization) -> tokenizers.Tokenizer:

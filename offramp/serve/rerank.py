@@ -33,7 +33,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/rerank", responses=ERRORS, openapi_extra=described(Rerank, example))
     async def rerank(request: Request) -> Response:
-        """`index`, `score` and `exit_layer` of each text, best first."""
+        """`index`, `score` and `exit_layer` of each text, best first, and any `rerun`."""
         asked = Rerank.model_validate_json(await service.body(request))
         limits = info_of(service.model).tokenization
         if (asked.truncation_direction or limits.truncation_side).lower() != limits.truncation_side:
@@ -47,6 +47,7 @@ def routes(service: Service) -> APIRouter:
         ).tolist()
         ranks = [
             {"index": i, "score": scores[i], "exit_layer": found.exit_layers[i]}
+            | ({"rerun": True} if found.rerun else {})
             | ({"text": asked.texts[i]} if asked.return_text else {})
             for i in found.order[: asked.top_k]
         ]

@@ -5,7 +5,7 @@ import pytest
 
 import offramp
 from offramp import DeadlineError, OfframpError, OfframpWarning
-from offramp.runtime.generation.loop import Decoder
+from offramp.runtime.generation.batch import Batch
 from tests import tiny
 from tests.runtime.test_bundle import edit_certificate
 
@@ -68,13 +68,13 @@ def test_a_cancelled_or_late_text_gives_up_its_seat(model, gate, long):
     kept = model.submit(long[3])
     gate.step()
     gate.step()
-    assert gate.sizes == [1, 1, 3]
+    assert gate.sizes == [1, 4, 4]
     cancelled.cancel()
     time.sleep(1)
     gate.open()
     assert kept.result() == model.generate([long[3]])[0]
     assert isinstance(late.exception(), DeadlineError)
-    assert set(gate.sizes[3:]) == {1}
+    assert max(gate.sizes[3:]) == 2
 
 
 def test_leaving_a_stream_early_stops_its_decoding(model, gate, long):
@@ -92,18 +92,19 @@ def test_leaving_a_stream_early_stops_its_decoding(model, gate, long):
 
 
 def test_after_a_failed_batch_no_stream_repeats_a_piece(model, monkeypatch, long):
-    real, failures = Decoder._pass, []
+    real, failures = Batch.step, []
 
-    def faulty(self, batch, seats, ids, rules, generated):
-        if len(seats) > 1 and generated == 3:
-            failures.append(seats)
+    def faulty(self):
+        lengths = [len(each.decoded.tokens) for each in self.writings.values()]
+        if len(lengths) > 1 and 3 in lengths:
+            failures.append(lengths)
             raise MemoryError
-        return real(self, batch, seats, ids, rules, generated)
+        return real(self)
 
     async def main():
         return await asyncio.gather(*(read(model, text) for text in long[:6]))
 
-    monkeypatch.setattr(Decoder, "_pass", faulty)
+    monkeypatch.setattr(Batch, "step", faulty)
     assert ["".join(pieces) for pieces, _ in asyncio.run(main())] == [
         model.generate([text])[0].text for text in long[:6]
     ]

@@ -29,7 +29,7 @@ def fresh(tmp_path):
 
 
 def again(bundle, data, **options):
-    return calibrate(bundle, data, None, {}, threads=1, **options)
+    return calibrate(bundle, data, None, {}, threads=1, **{"without": "drafts"} | options)
 
 
 def test_the_promise_holds_on_new_rows_and_exits_are_taken(translator, fresh):

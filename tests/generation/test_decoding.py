@@ -10,7 +10,7 @@ from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.export.generation.forcing import decoder_layers, forced
 from offramp.graphs.generation.spec import GeneratorSpec
 from offramp.runtime.bundle import open_bundle
-from offramp.runtime.generation import cache, loop, packed
+from offramp.runtime.generation import cache, packed, passes
 from offramp.runtime.inputs import Text
 from offramp.runtime.loop import NEVER
 from tests import tiny, tiny_generators
@@ -29,7 +29,7 @@ def test_the_full_model_gives_transformers_tokens(variant, plain, monkeypatch):
     export = plain(variant)
     # Small, so that prompts come in several chunks and the cache has to grow.
     monkeypatch.setattr(packed.PackedDecoding, "prompt_chunk", 7)
-    monkeypatch.setattr(packed, "FIRST_CAPACITY", 4)
+    monkeypatch.setattr(cache, "SPARE_TOKENS", 1)
     built, tokenizer = tiny_generators.load(export.checkpoint)
     results = offramp.load(export.bundle, full=True).generate(TEXTS, 5, max_new_tokens=40)
     outputs = [result.token_ids for result in results]
@@ -69,8 +69,8 @@ def test_skipped_layers_get_keys_and_values_from_the_exit_state(
 ):
     export, rng = plain(variant), np.random.default_rng(0)
     bench, (built, _) = bench_of(export.bundle), tiny_generators.load(export.checkpoint)
-    monkeypatch.setattr(loop, "leaves", lambda confidence, _: rng.random(len(confidence)) < 0.45)
-    monkeypatch.setattr(packed, "FIRST_CAPACITY", 4)
+    monkeypatch.setattr(passes, "leaves", lambda confidence, _: rng.random(len(confidence)) < 0.45)
+    monkeypatch.setattr(cache, "SPARE_TOKENS", 1)
     decoder = bench.load(bench.policy(ORIGINAL.with_exits(dict.fromkeys(exits, 0.5), "classifier")))
     rows = encoded(bench)
     choices, states = [[] for _ in rows], [[] for _ in rows]
@@ -150,7 +150,7 @@ def test_the_measures_are_calms(plain, bench_of):
 
 def test_a_decaying_threshold_opens_an_exit_later_in_the_text(plain, bench_of, monkeypatch):
     bench, asked = bench_of(plain("t5").bundle), []
-    monkeypatch.setattr(loop, "leaves", lambda c, limit: asked.append(limit) or c > NEVER)
+    monkeypatch.setattr(passes, "leaves", lambda c, limit: asked.append(limit[0]) or c > NEVER)
     plan = ORIGINAL.with_exits({2: 0.5}, "classifier", decay=4.0)
     list(bench.load(bench.policy(plan)).steps(encoded(bench), 7))
     assert asked == pytest.approx(0.45 + 0.1 * np.exp(-4 * np.arange(7) / 12))
@@ -177,7 +177,7 @@ def test_the_cache_is_written_in_place(plain, bench_of, monkeypatch):
     rows = encoded(bench)
     addresses, filled = set(), []
     for _ in bench.load(bench.bundle.reference).steps(rows, 8):
-        keys = made[0].buffers["key_1"]
+        keys = made[0].buffers.array[0]
         addresses.add(keys.ctypes.data)
         filled.append(np.count_nonzero(keys.any((1, 3))))
     assert len(addresses) == 1

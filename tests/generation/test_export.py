@@ -7,9 +7,13 @@ import offramp
 from offramp import OfframpError
 from offramp.calibrate.generation import replay
 from offramp.calibrate.plan import ORIGINAL
+from offramp.data.rows import Row
+from offramp.export.checkpoint import load_config
 from offramp.export.generation import families
+from offramp.export.generation.checkpoint import load_checkpoint
 from offramp.export.generation.model import exit_depths
 from offramp.export.job import export
+from offramp.export.options import ModelOptions
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.generation.pipeline import prompter_of
 from offramp.runtime.inputs import Text
@@ -45,6 +49,17 @@ def test_long_input_is_cut_where_the_model_needs_it_least(plain):
         tokenizer = tiny_generators.tokenizer(variant == "t5", truncation_side=side)
         row = prompter_of(open_bundle(plain(variant).bundle)).encode(Text(long))
         assert (row.ids, row.truncated) == (tokenizer(long, truncation=True).input_ids, True)
+
+
+@pytest.mark.parametrize(("words", "limit"), [(5, 2048), (1500, 4096), (9000, 19_744)])
+def test_a_long_contexts_default_limit_goes_by_the_rows(words, limit, tmp_path):
+    tiny_generators.checkpoint(tmp_path, "llama", max_position_embeddings=20_000)
+    tiny_generators.tokenizer(model_max_length=20_000).save_pretrained(tmp_path)
+    config, rows = load_config(str(tmp_path)), [Row(Text("kan " * words), "")]
+    assert (
+        load_checkpoint(str(tmp_path), config, ModelOptions(), rows).tokenization.max_length
+        == limit
+    )
 
 
 def test_adapters_learn_and_classifiers_know_when(translator, bench_of):

@@ -45,7 +45,7 @@ def test_the_reference_writes_what_transformers_writes(source, prefix, tmp_path)
     info = describe(source, checkpoint, spec, pairs=False)
     reference, layers = (
         Decoder(info, policy, PackedDecoding(info, policy, lambda n: CpuEngine(tmp_path / n, 1)))
-        for policy in write_graphs(spec, checkpoint.rules, tmp_path)
+        for policy in write_graphs(spec, checkpoint.rules, None, tmp_path)
     )
     assert check_parity(checkpoint, prompter, reference, layers, [Row(x, "") for x in TEXTS]) < 1e-4
 

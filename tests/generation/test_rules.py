@@ -42,7 +42,8 @@ def test_masks_do_what_the_logits_processors_do(rules, prompt, written):
     )
     scores = np.linspace(-2, 3, SIZE, dtype=np.float32)[None]
     expected = processors(torch.tensor([prompt + written]), torch.tensor(scores))
-    found = masks(Rules(**rules), SIZE, [History(prompt, prompt + written)], len(written), 20)
+    found = masks(Rules(**rules), SIZE, [History(prompt, prompt + written, len(written), 20)])
+    found = {"penalty": 1, "bans": 0} | found
     ours = (
         np.where(scores < 0, scores * found["penalty"], scores / found["penalty"]) + found["bans"]
     )

@@ -13,7 +13,7 @@ from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.settings import Settings
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import open_bundle
-from offramp.runtime.generation import loop
+from offramp.runtime.generation import passes
 from offramp.runtime.inputs import Text
 from offramp.runtime.loop import NEVER
 from tests import tiny, tiny_generators
@@ -63,7 +63,7 @@ def test_skipped_layers_are_filled_as_on_the_cpu(
 
     def decode(bench, count):
         rng = np.random.default_rng(0)
-        monkeypatch.setattr(loop, "leaves", lambda found, _: rng.random(len(found)) < share)
+        monkeypatch.setattr(passes, "leaves", lambda found, _: rng.random(len(found)) < share)
         rows = sorted(encoded(bench), key=lambda row: -len(row.ids))[:count]  # one seating on both
         return bench.load(bench.policy(plan)).run(rows, count, 60)
 

@@ -53,7 +53,7 @@ def test_the_twin_computes_what_the_graphs_do(tmp_path, family, options):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_units_that_do_nothing_go_first_in_every_family(tmp_path, family):
+def test_units_that_do_nothing_go_first_in_every_family(tmp_path, family, monkeypatch):
     model = tiny.model(family)
     with torch.no_grad():  # heads 0 and 2 and every other neuron feed nothing
         for name, module in model.base_model.named_modules():
@@ -78,7 +78,14 @@ def test_units_that_do_nothing_go_first_in_every_family(tmp_path, family):
     found = graph_logits(backbone, half, others)
     np.testing.assert_allclose(found, graph_logits(backbone, spec, others), atol=0.04)
     np.testing.assert_allclose(found, twin_logits(backbone, half, others), atol=0.01)
-    assert 0.3 <= timed_share(backbone.with_int8(rows[:8]), rows[:4], 1) <= 0.8
+
+    def timed(runs, feeds, *_):
+        for run in runs.values():
+            run(feeds)
+        return {"whole": 10, "attention": 7, "mlp": 8}  # with one head, and with few neurons
+
+    monkeypatch.setattr(widths, "interleaved", timed)
+    assert timed_share(backbone.with_int8(rows[:8]), rows[:4], 1) == 0.6
 
 
 def test_a_unit_that_another_can_stand_in_for_is_cheap():

@@ -60,6 +60,9 @@ def test_serving_does_what_calibration_worked_out(pruned, tmp_path, task):
     with Model(Loaded(bench.pipeline(bench.policy(plan))), Options(1)) as model:
         alone, batched = (model.predict(inputs, size) for size in (1, 32))
         queued = [each.result(20) for each in [model.submit(x) for x in inputs]]
+        if task == "reranking":
+            flags = [model.rank(x.text, x.documents, 1)[0].get("rerun", False) for x in inputs]
+            assert flags == [x.rerun for x in alone]
     assert list(map(same, alone)) == list(map(same, batched)) == list(map(same, queued))
     assert sum(x.rerun for x in alone) == run.reruns
     assert all(("rerun" in x.to_dict()) == x.rerun for x in alone)

@@ -101,14 +101,14 @@ def evaluate_texts(
     sources, lengths = np.array(
         [(len(a.ids), len(b.tokens)) for a, b in zip(tokens, theirs, strict=True)]
     ).T
-    by_row = [np.array(row.depths) for row in ours]
-    depths = np.concatenate(by_row)
+    by_row = [np.r_[x.depths, np.full(x.drafted - x.accepted, info.num_layers)] for x in ours]
+    depths = np.concatenate([row.depths for row in ours])
     shuffled = np.random.default_rng(SEED).permutation(losses)
     with bundle.using_specs():
         flops = Both(
             served=served_flops(spec, policy, heads.by_precision["fp32"], sources, by_row)
             / len(depths),
-            original=original_flops(spec, sources, lengths) / lengths.sum(),
+            original=original_flops(spec, sources, lengths, info.num_beams) / lengths.sum(),
         )
     return TextEvaluation(
         rows=len(rows),

@@ -6,8 +6,8 @@ import numpy as np
 
 from offramp.runtime.engine import Array
 from offramp.runtime.generation.distances import Distance
-from offramp.runtime.generation.loop import Decoded
 from offramp.runtime.generation.prompts import Prompter
+from offramp.runtime.generation.writing import Decoded
 
 
 def texts_of(prompter: Prompter, decoded: Sequence[Decoded]) -> list[str | None]:

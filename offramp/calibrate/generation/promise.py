@@ -8,22 +8,22 @@ from offramp.calibrate.settings import Settings
 from offramp.calibrate.trials import Served
 from offramp.data.splits import Splits
 from offramp.runtime.generation.distances import Distance
-from offramp.runtime.generation.loop import Decoded
 from offramp.runtime.generation.schema import GeneratorInfo
+from offramp.runtime.generation.writing import Decoded
 
 WARN_UNFINISHED = 0.05
 
 
-def promise(settings: Settings, distance: Distance, splits: Splits) -> str:
-    claim = "this bundle's text is at most {} away from the original model's greedy text"
+def promise(info: GeneratorInfo, settings: Settings, distance: Distance, splits: Splits) -> str:
+    claim = "this bundle's text is at most {} away from the original model's {} text"
     if settings.consistency == "risk":
         claim = (
             "this bundle's text is at most {} further from the references than the original "
-            "model's greedy text, with no credit where it is nearer"
+            "model's {} text, with no credit where it is nearer"
         )
-    tolerance = f"{settings.tolerance:g}"
+    claim = claim.format(f"{settings.tolerance:g}", info.decoding)
     return (
-        f"With {percent(settings.confidence)} confidence, {claim.format(tolerance)} "
+        f"With {percent(settings.confidence)} confidence, {claim} "
         f"({distance.words}), on average over {covered_inputs(settings, splits)}."
     )
 
@@ -32,7 +32,9 @@ def notes(
     info: GeneratorInfo, settings: Settings, served: Served, originals: Sequence[Decoded]
 ) -> tuple[str, ...]:
     found = []
-    if served.plan != ORIGINAL and not served.plan.exits and "exits" not in settings.without:
+    plan = served.plan
+    could_exit = (plan.beams or info.num_beams) == 1 and "exits" not in settings.without
+    if plan != ORIGINAL and not plan.exits and could_exit:
         why = (
             "none that saves time passed the test"
             if served.exits_tried
@@ -40,9 +42,8 @@ def notes(
         )
         found.append(f"exits are off, since {why}; every token runs all layers")
     if info.ignored:
-        found.append(
-            f"the reference is the checkpoint's greedy output, without {', '.join(info.ignored)}"
-        )
+        ignored = ", ".join(info.ignored)
+        found.append(f"the reference is the checkpoint's {info.decoding} output, without {ignored}")
     if served.run.batch_dependent:
         found.append(
             "on this machine a text can change with its batch, so only batch size 1 is covered; "

@@ -10,7 +10,8 @@ import numpy as np
 from offramp.calibrate.generation.workbench import Workbench
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.timing import ROUNDS, interleaved, sample_factor
-from offramp.runtime.generation.loop import Decoded, Decoder
+from offramp.runtime.generation.loop import Decoder
+from offramp.runtime.generation.writing import Decoded
 from offramp.runtime.loop import NEVER
 from offramp.runtime.tokenizer import Tokens
 

@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from offramp.calibrate.generation import replay
 from offramp.calibrate.generation.estimate import announce
 from offramp.calibrate.generation.losses import Judge
 from offramp.calibrate.generation.promise import notes, promise
-from offramp.calibrate.generation.timing import Stopwatch
+from offramp.calibrate.generation.timing import Costs, Stopwatch
 from offramp.calibrate.generation.workbench import Workbench
 from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
 from offramp.calibrate.sample import Sample
@@ -22,8 +23,8 @@ from offramp.data.splits import Splits
 from offramp.progress import say
 from offramp.runtime.engine import Array
 from offramp.runtime.generation.distances import DEFAULT, Distance, distance_named
-from offramp.runtime.generation.loop import Decoded
 from offramp.runtime.generation.schema import Gains, GenerationCertificate
+from offramp.runtime.generation.writing import Decoded
 
 RUN_ALONE = 8  # of the calibration rows, to show that batching changes nothing
 LEAST_PART = 200  # rows between two looks at a test; fewer would make batches of unlike lengths
@@ -44,6 +45,7 @@ class GeneratorTrials(Trials):
         references = [references_of(row) for row in rows] if by_risk else None
         self.judge = Judge(distance, self._texts, references)
         self._runs: dict[Plan, Run] = {}
+        self._heads: dict[Plan, tuple[replay.Trace, Costs]] = {}
 
     @classmethod
     def of_splits(cls, bench: Workbench, splits: Splits) -> tuple[Self, Self]:
@@ -67,6 +69,14 @@ class GeneratorTrials(Trials):
     @cached_property
     def stopwatch(self) -> Stopwatch:
         return Stopwatch(self.bench, self.items, self.originals())
+
+    def heads(self, base: Plan) -> tuple[replay.Trace, Costs]:
+        """What every exit head says with that plan, and what layers and heads cost."""
+        if base not in self._heads:
+            depths = tuple(self.bench.heads["fp32"])
+            trace = replay.record(self.bench, base, depths, self.items)
+            self._heads[base] = trace, self.stopwatch.costs(base, depths)
+        return self._heads[base]
 
     def clock(self, plans: Sequence[Plan], step: str) -> dict[Plan, float]:
         return self.stopwatch.times(plans, step)
@@ -92,7 +102,13 @@ class GeneratorTrials(Trials):
                 alone = self.bench.decode(plan, self.items[part], "Testing rows alone", 1)
                 losses = np.maximum(losses, self.judge.losses(self.bench.texts(alone), part.start))
             depths = np.concatenate([run.depths, *(row.depths for row in decoded)])
-            run = self._runs[plan] = Run(np.r_[run.losses, losses], depths, dependent)
+            run = self._runs[plan] = Run(
+                np.r_[run.losses, losses],
+                depths,
+                dependent,
+                drafted=run.drafted + sum(row.drafted for row in decoded),
+                accepted=run.accepted + sum(row.accepted for row in decoded),
+            )
             yield run.losses
 
     def run(self, plan: Plan) -> Run:
@@ -120,21 +136,23 @@ class GeneratorTrials(Trials):
         self, served: Served, sample: Sample, splits: Splits, **shared: Any
     ) -> GenerationCertificate:
         settings, info, ms = self.settings, self.bench.info, served.ms
-        base = served.plan.without_exits
-        unscreened = replace(base, screen=False)
+        run, base = served.run, replace(served.plan.without_exits.without_drafts, beams=None)
+        unscreened, tokens = replace(base, screen=False), len(served.run.depths)
         return GenerationCertificate(
-            promise=promise(settings, self._distance, splits),
+            promise=promise(info, settings, self._distance, splits),
             loss=self._distance.name,
             consistency="risk" if settings.consistency == "risk" else "textual",
             margin=None,
             gains=Gains(
                 precision=ms[ORIGINAL] / ms[unscreened],
                 screen=ms[unscreened] / ms[base],
-                exits=ms[base] / ms[served.plan],
+                exits=ms[served.plan.without_exits] / ms[served.plan],
             ),
+            tokens_a_pass=tokens / (tokens - run.accepted) if run.drafted else None,
+            accepted_share=run.accepted / run.drafted if run.drafted else None,
             settings={"max_length": info.tokenization.max_length}
             | {"max_new_tokens": info.max_new_tokens}
-            | ({"batch_size": 1} if served.run.batch_dependent else {}),
+            | ({"batch_size": 1} if run.batch_dependent else {}),
             notes=notes(info, settings, served, self._originals) + shared.pop("notes"),
             **shared,
         )

@@ -11,29 +11,38 @@ from offramp.calibrate.generation.losses import texts_of
 from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.settings import Settings
 from offramp.graphs.generation.spec import Exits, GeneratorSpec
+from offramp.graphs.generation.vocabulary import Choosing
 from offramp.graphs.lowerings import generator_graphs, stored
 from offramp.progress import bar
 from offramp.runtime.backends import BACKENDS, CPU, Backend
 from offramp.runtime.bundle import GeneratorBundle
 from offramp.runtime.engine import Array, BindableEngine, Binding
-from offramp.runtime.generation.loop import Decoded, Decoder
+from offramp.runtime.generation.loop import Decoder
 from offramp.runtime.generation.pipeline import DecoderPipeline, prompter_of
 from offramp.runtime.generation.prompts import Prompter
-from offramp.runtime.generation.schema import DecodingPolicy
+from offramp.runtime.generation.schema import DecodingPolicy, Drafts, GeneratorInfo
+from offramp.runtime.generation.writing import Decoded
+from offramp.runtime.loop import NEVER
 from offramp.runtime.pipelines import thread_count
-from offramp.runtime.schema import Stage
+from offramp.runtime.schema import PACKED, Stage
 from offramp.runtime.tokenizer import Tokens
 
 BATCH_SIZE = 32
 REMEMBERED_BYTES = 1 << 30
 
 
-def plan_of(policy: DecodingPolicy) -> Plan:
+def plan_of(policy: DecodingPolicy, info: GeneratorInfo) -> Plan:
     exits = {stage.depth: stage.threshold for stage in policy.stages if stage.threshold is not None}
+    drafts = policy.drafts or Drafts()
     base = Plan(
-        policy.precision, encoder_precision=policy.encoder_precision or "fp32", screen=policy.screen
+        policy.precision,
+        encoder_precision=policy.encoder_precision or "fp32",
+        screen=policy.screen,
+        beams=policy.beams if policy.beams < info.num_beams else None,
+        copied=drafts.copied,
+        drafter=None if drafts.confidence is None else (policy.stages[0].depth, drafts.confidence),
     )
-    return base.with_exits(exits, policy.measure, policy.decay)
+    return base if policy.drafts else base.with_exits(exits, policy.measure, policy.decay)
 
 
 class Workbench:
@@ -56,38 +65,62 @@ class Workbench:
         with self.bundle.using_specs():
             return self._written(plan, measures, layered)
 
+    def is_greedy(self, plan: Plan) -> bool:
+        return (plan.beams or self.info.num_beams) == 1
+
     def _written(self, plan: Plan, measures: Collection[str], layered: bool) -> DecodingPolicy:
-        precision, rules, screen = plan.precision, self.info.rules, plan.screen
-        # A fine-tuned decoder is only worth its drift where it has exits.
-        tuned = self.info.finetuned and bool(plan.exits)
-        spec = self.specs["finetuned." * tuned + stored(precision)]
-        graphs = generator_graphs(self.backend.lowering, precision, self.info)
+        info, precision, beams = self.info, plan.precision, plan.beams or self.info.num_beams
+        spec = self._spec(plan, precision)
+        graphs = generator_graphs(self.backend.lowering, precision, info)
+        search = info.beams.model_copy(update={"num_beams": beams}) if info.beams else None
+        how = Choosing(info.rules, plan.screen, search if beams > 1 else None)
+        heads = (plan.drafter[0],) if plan.drafter else plan.depths
+        wanted = {"classifier" if plan.drafter else plan.measure or "", *measures}
 
-        def put(stem: str, graph: bytes) -> str:
-            return store.put(self.bundle.folder, f"{stem}.*.onnx", graph)
-
-        stages, cuts = [], range(1, self.info.num_layers) if layered else plan.depths
-        for done, depth in pairwise([0, *cuts, self.info.num_layers]):
-            head = self.heads[stored(precision)][depth] if depth in plan.depths else None
+        stages, cuts = [], range(1, info.num_layers) if layered else heads
+        for done, depth in pairwise([0, *cuts, info.num_layers]):
+            head = self.heads[stored(precision)][depth] if depth in heads else None
             if cuts or layered:
-                wanted = {plan.measure or "", *measures} if head else ()
-                graph = graphs.stage_graph(spec, done, depth, head, wanted)
+                graph = graphs.stage_graph(spec, done, depth, head, wanted if head else ())
             else:
-                graph = graphs.whole_graph(spec, screen, rules)
-            file = put(f"stage_{done + 1:02}-{depth:02}.{precision}", graph)
-            stages.append(Stage(graph=file, depth=depth, threshold=plan.thresholds.get(depth)))
-        fields: dict[str, Any] = {"stages": tuple(stages), "precision": precision, "screen": screen}
+                graph = graphs.whole_graph(spec, how)
+            file = self._put(f"stage_{done + 1:02}-{depth:02}.{precision}", graph)
+            threshold = NEVER if plan.drafter and head else plan.thresholds.get(depth)
+            stages.append(Stage(graph=file, depth=depth, threshold=threshold))
+        fields: dict[str, Any] = {"stages": tuple(stages), "precision": precision, "beams": beams}
+        fields |= {"screen": plan.screen, "ragged": self.backend.lowering == PACKED}
         if cuts or layered:
-            graph = graphs.vocabulary_graph(spec, screen, rules, plan.measure == "softmax")
+            graph = graphs.vocabulary_graph(spec, how, plan.measure == "softmax")
             fields |= {"measure": plan.measure, "decay": plan.decay}
-            fields["vocabulary"] = put("vocabulary", graph)
-        if encoder := self.specs[stored(of_encoder := plan.encoder_precision)].encoder:
-            fields["cross"] = put(f"cross.{precision}", graphs.cross_graph(spec.decoder))
-            if of_encoder != "fp32":
-                graphs = generator_graphs(self.backend.lowering, of_encoder, self.info)
-                fields["encoder"] = put(f"encoder.{of_encoder}", graphs.encoder_graph(encoder))
-                fields["encoder_precision"] = of_encoder
-        return self.reference.model_copy(update=fields)
+            fields["vocabulary"] = self._put("vocabulary", graph)
+        if plan != plan.without_drafts:
+            confidence = plan.drafter[1] if plan.drafter else None
+            fields["drafts"] = Drafts(copied=plan.copied, confidence=confidence)
+        return self.reference.model_copy(update=fields | self._source_graphs(plan))
+
+    def _source_graphs(self, plan: Plan) -> dict[str, str]:
+        """The fields of a policy for an encoder-decoder's work on its input."""
+        lowering, of_encoder = self.backend.lowering, plan.encoder_precision
+        if (encoder := self.specs[stored(of_encoder)].encoder) is None:
+            return {}
+        # Cross-attention's keys are made for many tokens at once, as the encoder's states are.
+        of_keys = of_encoder if of_encoder == "int8-rows" else plan.precision
+        decoder = self._spec(plan, of_keys).decoder
+        cross = generator_graphs(lowering, of_keys, self.info).cross_graph(decoder)
+        fields = {"cross": self._put(f"cross.{of_keys}", cross)}
+        if of_encoder != "fp32":
+            graph = generator_graphs(lowering, of_encoder, self.info).encoder_graph(encoder)
+            fields["encoder"] = self._put(f"encoder.{of_encoder}", graph)
+            fields["encoder_precision"] = of_encoder
+        return fields
+
+    def _spec(self, plan: Plan, precision: str) -> GeneratorSpec:
+        """A fine-tuned decoder is only worth its drift where its heads are read."""
+        tuned = self.info.finetuned and bool(plan.exits or plan.drafter)
+        return self.specs["finetuned." * tuned + stored(precision)]
+
+    def _put(self, stem: str, graph: bytes) -> str:
+        return store.put(self.bundle.folder, f"{stem}.*.onnx", graph)
 
     def load(
         self, policy: DecodingPolicy, remember: bool = False, backend: Backend | None = None
@@ -147,5 +180,5 @@ class _Remembering:
             self.memories[key] = outputs
         return outputs
 
-    def bind(self, fixed: Mapping[str, Array]) -> Binding:
-        return self.engine.bind(fixed)
+    def bind(self) -> Binding:
+        return self.engine.bind()

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from offramp.calibrate.levers import (
+    beams,
+    drafts,
     exits,
     fp32_layers,
     merging,
@@ -40,7 +42,9 @@ LEVERS = (  # in the order in which they run
     Lever(fp32_layers.NAME, False, fp32_layers.propose, fp32_layers.apply),
     Lever("pruning", False, pruning.propose, None),
     Lever("merging", False, merging.propose, None),
+    Lever("beams", True, beams.propose, None),
     Lever("exits", True, token_exits.propose, None),
+    Lever("drafts", True, drafts.propose, None),
     Lever("exits", False, exits.propose, None),
     Lever("rerun", False, rerun.propose, None),
 )

@@ -4,30 +4,30 @@ from collections.abc import Sequence
 
 from offramp.calibrate.generation import replay
 from offramp.calibrate.generation.trials import GeneratorTrials
+from offramp.calibrate.paths import with_room
 from offramp.calibrate.plan import Estimate
 from offramp.calibrate.power import Power
 from offramp.runtime.generation.schema import MEASURES
 
-ROOMY = 0.6  # of the tolerance: a plan with less loss has room for exits
 TRIES = 4  # decodings for each measure
 LOSS_PER_HARM = {"textual": 0.2, "risk": 0.05}  # a first guess; each decoding corrects it
 FIRST_AIM = 0.6  # of the room that is left
 
 
 def propose(found: list[Estimate], tune: GeneratorTrials, power: Power) -> list[Estimate]:
-    """Exits are added to one plan: the fastest that has room for them, or else the safest."""
-    bench, settings = tune.bench, tune.settings
-    roomy = [x for x in found if x.loss <= min(ROOMY * settings.tolerance, power.aim())]
-    base = min(roomy, key=lambda x: x.time) if roomy else min(found, key=lambda x: x.loss)
-    if not (depths := tuple(bench.heads["fp32"])) or base.loss >= settings.tolerance:
+    bench, settings, base = tune.bench, tune.settings, greedy_base(found, tune, power)
+    if base is None or not bench.heads["fp32"]:
         return found
-    trace = replay.record(bench, base.plan, depths, tune.items)
-    costs, with_exits = tune.stopwatch.costs(base.plan, depths), []
+    (trace, costs), with_exits = tune.heads(base.plan), []
     for measure in [settings.measure] if settings.measure else MEASURES:
         every = replay.options(trace, base.plan, measure, settings.decays, costs, bench.info)
         paying = [x for x in replay.frontier(every) if x.time * tune.least_gain <= costs.whole]
         with_exits += _close_in(paying, base, tune, power)
     return found + with_exits
+
+
+def greedy_base(found: list[Estimate], tune: GeneratorTrials, power: Power) -> Estimate | None:
+    return with_room([x for x in found if tune.bench.is_greedy(x.plan) and not x.plan.exits], power)
 
 
 def _close_in(

@@ -8,8 +8,9 @@ from offramp.export.generation.families import GENERATORS, Mapper
 from offramp.graphs.generation.source import cross_graph, encoder_graph
 from offramp.graphs.generation.spec import GeneratorSpec
 from offramp.graphs.generation.stages import stage_graph, vocabulary_graph, whole_graph
+from offramp.graphs.generation.vocabulary import Choosing
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.generation.schema import DecodingPolicy, Rules
+from offramp.runtime.generation.schema import Beams, DecodingPolicy, Rules
 from offramp.runtime.schema import Stage
 
 
@@ -25,14 +26,17 @@ def map_model(model: Any, mapper: Mapper) -> GeneratorSpec:
 
 
 def write_graphs(
-    spec: GeneratorSpec, rules: Rules, folder: Path
+    spec: GeneratorSpec, rules: Rules, beams: Beams | None, folder: Path
 ) -> tuple[DecodingPolicy, DecodingPolicy]:
-    """The original twice: as one graph, which is the reference, and as a graph for each layer."""
+    """The original twice: as one graph, which is the reference, and as a graph for each layer.
+
+    The second is greedy in any case.
+    """
     last, encoder, cross = len(spec.decoder.blocks), None, None
     if spec.encoder:
         encoder = store.put(folder, "encoder.fp32.onnx", encoder_graph(spec.encoder))
         cross = store.put(folder, "cross.fp32.onnx", cross_graph(spec.decoder))
-    whole = store.put(folder, "whole.fp32.onnx", whole_graph(spec, False, rules))
+    whole = store.put(folder, "whole.fp32.onnx", whole_graph(spec, Choosing(rules, beams=beams)))
     reference = DecodingPolicy(
         precision="fp32",
         encoder_precision="fp32" if spec.encoder else None,
@@ -41,6 +45,8 @@ def write_graphs(
         cross=cross,
         stages=(Stage(graph=whole, depth=last, threshold=None),),
         vocabulary=None,
+        ragged=True,
+        beams=beams.num_beams if beams else 1,
     )
     layers = tuple(
         Stage(
@@ -50,5 +56,8 @@ def write_graphs(
         )
         for n in range(1, last + 1)
     )
-    vocabulary = store.put(folder, "vocabulary.onnx", vocabulary_graph(spec, False, rules, False))
-    return reference, reference.model_copy(update={"stages": layers, "vocabulary": vocabulary})
+    vocabulary = store.put(
+        folder, "vocabulary.onnx", vocabulary_graph(spec, Choosing(rules), False)
+    )
+    by_layer = {"stages": layers, "vocabulary": vocabulary, "beams": 1}
+    return reference, reference.model_copy(update=by_layer)

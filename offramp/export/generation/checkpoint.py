@@ -1,27 +1,35 @@
 """Loads a generator in fp32 with its prompt and rules, or refuses it."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import transformers
 from pydantic import ValidationError
 
+from offramp.data.rows import Row
 from offramp.export.generation.families import GENERATORS
 from offramp.export.generation.templates import prompt_of
 from offramp.export.options import ModelOptions
 from offramp.export.pretrained import load_tokenizer, load_weights
+from offramp.progress import say
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.generation.schema import Prompt, Rules, stray_token
-from offramp.runtime.schema import Tokenization
+from offramp.runtime.generation.prompts import message
+from offramp.runtime.generation.schema import Beams, Prompt, Rules, stray_token
+from offramp.runtime.schema import Document, Tokenization
+
+D = TypeVar("D", bound=Document)
 
 MAX_NEW_TOKENS = 256
 MAX_LENGTH = 512  # where neither the tokenizer nor the model states a limit
+LONG_CONTEXT = 2048  # past this, the default limit goes by the rows, as it sizes a GPU's caches
 UNSTATED = 10**9  # transformers' stand-in for no limit is far above this
 WINDOWS = ("sliding_window", "attention_chunk_size")
 # Settings that change transformers' output and that offramp does not apply, with their off values.
 NOT_APPLIED: dict[str, object] = {
     "num_beams": 1,
+    "num_beam_groups": 1,
     "do_sample": False,
     "penalty_alpha": 0,
     "dola_layers": None,
@@ -48,10 +56,14 @@ class Checkpoint:
     start_token: int | None
     positions: int | None
     max_new_tokens: int
-    greedy: Any  # the checkpoint's own generation config, with the `ignored` settings off
+    beams: Beams | None
+    settings: Any  # the checkpoint's own generation config, with the `ignored` settings off
 
 
-def load_checkpoint(source: str, config: Any, options: ModelOptions) -> Checkpoint:
+def load_checkpoint(
+    source: str, config: Any, options: ModelOptions, rows: Sequence[Row] = ()
+) -> Checkpoint:
+    """`rows` show how much of a long context the inputs use."""
     model = _model(source, config)
     tokenizer, asked = load_tokenizer(source, model), model.generation_config
     rules, start = _rules(source, asked, config.vocab_size), None
@@ -73,18 +85,25 @@ def load_checkpoint(source: str, config: Any, options: ModelOptions) -> Checkpoi
         raise OfframpError(f"--max-length must be at most {room}, got {options.max_length}")
     stated = min(room or UNSTATED, int(tokenizer.model_max_length))
     prompt = prompt_of(source, tokenizer, options)
+    limit = options.max_length or (stated if stated < UNSTATED else MAX_LENGTH)
+    generous = not options.max_length and limit > LONG_CONTEXT
+    if generous and (needed := _needed_length(tokenizer, prompt, rows)) < limit:
+        say(f"Inputs are cut at {needed:,} tokens; --max-length allows up to {limit:,}")
+        limit = needed
     tokenization = Tokenization(
         file="tokenizer.json",
-        max_length=options.max_length or (stated if stated < UNSTATED else MAX_LENGTH),
+        max_length=limit,
         # A plain language model continues its input, so the end is what it needs.
         truncation_side="left" if start is None and not prompt.chat else tokenizer.truncation_side,
         token_types=False,
         split_special_tokens=tokenizer.split_special_tokens,
     )
+    beams = _beams(source, asked, options.beams)
+    used = {"num_beams": beams.num_beams} if beams else {}
     ignored = tuple(
         f"{name}={getattr(asked, name)!r}"
         for name, off in NOT_APPLIED.items()
-        if getattr(asked, name, None) not in (None, off)
+        if getattr(asked, name, None) not in (None, off, used.get(name))
     )
     return Checkpoint(
         model,
@@ -96,7 +115,8 @@ def load_checkpoint(source: str, config: Any, options: ModelOptions) -> Checkpoi
         start,
         positions,
         most,
-        _greedy(asked),
+        beams,
+        _applied(asked, used),
     )
 
 
@@ -129,13 +149,36 @@ def _positions(config: Any, options: ModelOptions) -> int | None:
     return positions
 
 
-def _greedy(asked: Any) -> Any:
-    greedy = deepcopy(asked)
+def _needed_length(tokenizer: Any, prompt: Prompt, rows: Sequence[Row]) -> int:
+    """A power of two that leaves room for twice the longest of the rows."""
+    texts = (prompt.opening + message(prompt, row.input) + prompt.closing for row in rows)
+    long = [text for text in texts if 2 * len(text.encode()) > LONG_CONTEXT]
+    longest = max((len(tokenizer(text, verbose=False).input_ids) for text in long), default=0)
+    return max(LONG_CONTEXT, 1 << (2 * longest - 1).bit_length())
+
+
+def _beams(source: str, asked: Any, count: int | None) -> Beams | None:
+    if count in (None, 1):
+        return None
+    found = {name: getattr(asked, name, None) for name in Beams.model_fields} | {"num_beams": count}
+    return _validated(source, Beams, found)
+
+
+def _validated(source: str, kind: type[D], found: dict[str, Any]) -> D:
+    try:
+        return kind.model_validate({name: x for name, x in found.items() if x is not None})
+    except ValidationError as error:
+        field = error.errors()[0]["loc"][0]
+        raise OfframpError(f"{source}'s generation config has an unsupported {field}") from None
+
+
+def _applied(asked: Any, used: dict[str, int]) -> Any:
+    applied = deepcopy(asked)
     off = NOT_APPLIED | {"num_return_sequences": 1, "cache_implementation": None}
-    for name, value in off.items():
-        if getattr(greedy, name, None) is not None:
-            setattr(greedy, name, value)
-    return greedy
+    for name, value in (off | used).items():
+        if getattr(applied, name, None) is not None or name in used:
+            setattr(applied, name, value)
+    return applied
 
 
 def _rules(source: str, asked: Any, size: int) -> Rules:
@@ -148,11 +191,7 @@ def _rules(source: str, asked: Any, size: int) -> Rules:
         found["min_length"] = None
     for name in ("eos_token_id", "suppress_tokens", "begin_suppress_tokens"):
         found[name] = [token for token in found[name] or () if 0 <= token < size]
-    try:
-        return Rules.model_validate({name: x for name, x in found.items() if x is not None})
-    except ValidationError as error:
-        field = error.errors()[0]["loc"][0]
-        raise OfframpError(f"{source}'s generation config has an unsupported {field}") from None
+    return _validated(source, Rules, found)
 
 
 def _default_new_tokens(asked: Any, start: int | None, positions: int | None) -> int:

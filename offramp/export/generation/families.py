@@ -115,7 +115,7 @@ def map_t5(model: Any, m: Mapper) -> GeneratorSpec:
         )
 
     # T5 1.0 shrinks its last state before the tied embedding reads it.
-    scaled = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
+    scaled = config.model_type == "t5" and config.scale_decoder_outputs
     return GeneratorSpec(
         encoder=stack(model.encoder, 1.0),
         decoder=stack(model.decoder, config.d_model**-0.5 if scaled else 1.0),
@@ -124,7 +124,9 @@ def map_t5(model: Any, m: Mapper) -> GeneratorSpec:
 
 
 def map_bart(model: Any, m: Mapper) -> GeneratorSpec:
-    activation = model.config.activation_function
+    """And M2M-100, whose norms come first and whose positions are sines."""
+    config, activation = model.config, model.config.activation_function
+    norm_first = config.model_type == "m2m_100"
 
     def parts(a: Any) -> tuple[Any, ...]:
         return a.scaling, a.q_proj, a.k_proj, a.v_proj, a.out_proj
@@ -140,24 +142,33 @@ def map_bart(model: Any, m: Mapper) -> GeneratorSpec:
 
     def stack(module: Any) -> Stack:
         attention, positions = module.layers[0].self_attn, module.embed_positions
+        skips = norm_first and module is model.model.encoder  # a decoder writes no padding
+        if norm_first:
+            first = config.pad_token_id + 1
+            count = first + config.max_position_embeddings
+            table = positions.get_embedding(count, config.d_model, config.pad_token_id)
+            table = table if skips else table[first:]
+        else:
+            table = positions.weight[positions.offset :]
         return Stack(
             words=m.array(module.embed_tokens.weight),
             word_scale=getattr(module.embed_tokens, "embed_scale", 1.0),
-            positions=m.array(positions.weight[positions.offset :]),
-            first_norm=m.norm(module.layernorm_embedding),
-            norm_first=False,
+            positions=m.array(table),
+            padding_id=config.pad_token_id if skips else None,
+            first_norm=None if norm_first else m.norm(module.layernorm_embedding),
+            last_norm=m.norm(module.layer_norm) if norm_first else None,
+            norm_first=norm_first,
             num_heads=attention.num_heads,
             kv_heads=attention.num_heads,
             head_size=attention.head_dim,
             blocks=tuple(map(block, module.layers)),
         )
 
+    bias = None if norm_first else m.array(model.final_logits_bias[0])
     return GeneratorSpec(
         encoder=stack(model.model.encoder),
         decoder=stack(model.model.decoder),
-        vocabulary=Vocabulary(
-            weight=m.array(model.lm_head.weight), bias=m.array(model.final_logits_bias[0])
-        ),
+        vocabulary=Vocabulary(weight=m.array(model.lm_head.weight), bias=bias),
     )
 
 
@@ -196,10 +207,14 @@ def map_llama(model: Any, m: Mapper) -> GeneratorSpec:
     def block(x: Any) -> Block:
         a, f = x.self_attn, x.mlp
         maps = f.gate_proj, f.up_proj, f.down_proj
+        attention = m.attention(
+            x.input_layernorm, a.scaling, a.q_proj, a.k_proj, a.v_proj, a.o_proj
+        )
+        if hasattr(a, "q_norm"):  # Qwen3
+            norms = {"query_norm": m.norm(a.q_norm), "key_norm": m.norm(a.k_norm)}
+            attention = attention.model_copy(update=norms)
         return Block(
-            attention=m.attention(
-                x.input_layernorm, a.scaling, a.q_proj, a.k_proj, a.v_proj, a.o_proj
-            ),
+            attention=attention,
             cross=None,
             feed_forward=m.feed_forward(x.post_attention_layernorm, config.hidden_act, *maps),
         )
@@ -233,6 +248,9 @@ GENERATORS = {
     "bart": Family(("BartForConditionalGeneration",), map_bart, "model.decoder.layers"),
     "gpt2": Family(("GPT2LMHeadModel",), map_gpt2, "transformer.h"),
     "llama": Family(("LlamaForCausalLM",), map_llama, "model.layers"),
+    "m2m_100": Family(("M2M100ForConditionalGeneration",), map_bart, "model.decoder.layers"),
+    "mt5": Family(("MT5ForConditionalGeneration",), map_t5, "decoder.block"),
     "qwen2": Family(("Qwen2ForCausalLM",), map_llama, "model.layers"),
+    "qwen3": Family(("Qwen3ForCausalLM",), map_llama, "model.layers"),
     "t5": Family(("T5ForConditionalGeneration", "T5WithLMHeadModel"), map_t5, "decoder.block"),
 }

@@ -9,6 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from offramp.export.generation.families import GENERATORS
 
+REMEMBERED_BYTES = 1 << 30
+
 Pair = tuple[list[int], list[int]]  # the input's tokens, and the output's
 
 
@@ -24,7 +26,25 @@ class _Tap(nn.Module):
         return features[..., :1]
 
 
-def forced(model: Any, start: int | None, pairs: Sequence[Pair]) -> tuple[list[Tensor], Tensor]:
+class Memories:
+    """A frozen encoder's states for the batches that it has read, while there is room."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._room = model, REMEMBERED_BYTES
+        self._kept: dict[bytes, Tensor] = {}
+
+    def of(self, inputs: dict[str, Tensor]) -> Tensor:
+        key = b"".join(each.numpy(force=True).tobytes() for each in inputs.values())
+        if (found := self._kept.get(key)) is None:
+            found = self._model.get_encoder()(**inputs).last_hidden_state
+            if found.nbytes <= self._room:
+                self._kept[key], self._room = found, self._room - found.nbytes
+        return found
+
+
+def forced(
+    model: Any, start: int | None, pairs: Sequence[Pair], memories: Memories | None = None
+) -> tuple[list[Tensor], Tensor]:
     """Each decoder layer's output, and the features: [tokens, width] for the tokens that may exit.
 
     Those are all output tokens in order, less each row's first in a decoder-only model.
@@ -39,11 +59,12 @@ def forced(model: Any, start: int | None, pairs: Sequence[Pair]) -> tuple[list[T
     unread = [len(lead) if start is None else 0 for lead in leads]
     wanted = padded([[0] * n + [1] * (len(x) - n) for n, x in zip(unread, ids, strict=True)]).bool()
     sources = ids if start is None else [source for source, _ in pairs]
-    inputs = {
+    inputs: dict[str, Any] = {
         "input_ids": padded(sources),
         "attention_mask": padded([[1] * len(x) for x in sources]),
     }
     if start is not None:
+        inputs |= {"encoder_outputs": (memories.of(inputs),)} if memories else {}
         inputs["decoder_input_ids"] = padded(ids)
 
     states: list[Tensor] = []

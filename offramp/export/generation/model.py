@@ -15,6 +15,7 @@ from offramp.export.backbone import head_name
 from offramp.export.checkpoint import source_name
 from offramp.export.generation.adapters import Teacher, train_adapters, train_classifiers
 from offramp.export.generation.backbone import map_model, write_graphs
+from offramp.export.generation.budget import Timed
 from offramp.export.generation.checkpoint import Checkpoint, load_checkpoint
 from offramp.export.generation.examples import Examples, make_examples
 from offramp.export.generation.families import Mapper
@@ -49,12 +50,15 @@ def write_generator(
     *,
     threads: int,
     pairs: bool,
+    progress_file: Path,
 ) -> GeneratorBundle:
-    checkpoint = load_checkpoint(source, config, options)
+    rows = [*splits.fit, *splits.tune]
+    checkpoint = load_checkpoint(source, config, options, rows)
     tokenization = checkpoint.tokenization
     say(f"Exporting {source}: {config.model_type}, generation")
     if ignored := ", ".join(checkpoint.ignored):
-        say(f"The reference is the checkpoint's greedy output, without {ignored}")
+        search = "beam search" if checkpoint.beams else "greedy output"
+        say(f"The reference is the checkpoint's {search}, without {ignored}")
     store.put(folder, tokenization.file, checkpoint.tokenizer.backend_tokenizer.to_str().encode())
     decoder_only = checkpoint.start_token is None
     prompter = Prompter(folder / tokenization.file, tokenization, checkpoint.prompt, decoder_only)
@@ -63,7 +67,7 @@ def write_generator(
 
     mapper = Mapper(WeightStore(folder, "weights.fp32"))
     spec = map_model(checkpoint.model, mapper)
-    reference, by_layer = write_graphs(spec, checkpoint.rules, folder)
+    reference, by_layer = write_graphs(spec, checkpoint.rules, checkpoint.beams, folder)
     info = describe(source, checkpoint, spec, pairs)
 
     def decoder(policy: DecodingPolicy) -> Decoder:
@@ -76,7 +80,9 @@ def write_generator(
     del layers
     with torch.random.fork_rng([]):
         torch.manual_seed(SEED)
-        specs, exits = _learn(checkpoint, spec, examples, mapper, options.finetune)
+        minutes = options.finetune_minutes
+        timed = Timed(minutes, progress_file) if minutes else None
+        specs, exits = _learn(checkpoint, spec, examples, mapper, options.finetunes, timed)
 
     spec_files = _store(specs, exits, folder)
     info = info.model_copy(update={"parity_error": parity_error, "finetuned": len(specs) > 1})
@@ -106,7 +112,12 @@ def _store(specs: dict[str, GeneratorSpec], exits: dict[int, Exit], folder: Path
 
 
 def _learn(
-    checkpoint: Checkpoint, spec: GeneratorSpec, examples: Examples, mapper: Mapper, tune: bool
+    checkpoint: Checkpoint,
+    spec: GeneratorSpec,
+    examples: Examples,
+    mapper: Mapper,
+    tune: bool,
+    timed: Timed | None,
 ) -> tuple[dict[str, GeneratorSpec], dict[int, Exit]]:
     """The fp32 specs by the stem of their names, and the exits."""
     model, seen = checkpoint.model, examples.seen
@@ -125,7 +136,7 @@ def _learn(
     adapters = train_adapters(examples, teacher)
     held_back = {d: x[seen:] for d, x in examples.states.items()}, examples.features[seen:]
     if tune:
-        held_back = finetune(model, checkpoint.start_token, adapters, examples, teacher)
+        held_back = finetune(model, checkpoint.start_token, adapters, examples, teacher, timed)
         specs["finetuned."] = map_model(model, mapper).model_copy(update={"screen": screen})
     train_classifiers(adapters, *held_back, teacher)
     return specs, {depth: adapter.stored(mapper) for depth, adapter in adapters.items()}
@@ -152,4 +163,5 @@ def describe(
         finetuned=False,
         heads=HEADS,
         parity_error=0,
+        beams=checkpoint.beams,
     )

@@ -1,8 +1,9 @@
-"""Compares the exported prompts, layers and greedy texts with transformers, on the user's rows
+"""Compares the exported prompts, layers and texts with transformers, on the user's rows
 and on awkward ones."""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from offramp.progress import bar
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.loop import Decoder
 from offramp.runtime.generation.prompts import Prompter, message
+from offramp.runtime.generation.writing import Decoded
 from offramp.runtime.tokenizer import Tokens
 
 DECODED_ROWS = 5  # and the longest of the tokenized ones
@@ -45,11 +47,11 @@ def check_parity(
 
     most = min(DECODED_TOKENS, checkpoint.max_new_tokens)
     texts = reference.run([tokens for _, tokens in chosen], len(chosen), most)
-    worst = 0.0
+    worst, compare_tokens = 0.0, _compare_beams if checkpoint.beams else _compare_greedy
     with bar("Comparing with transformers", len(chosen)) as progress, torch.inference_mode():
         for (row, tokens), text in zip(chosen, texts, strict=True):
             worst = max(worst, _compare_states(checkpoint, layers, tokens, most))
-            _compare_tokens(checkpoint, tokens, text.tokens, most, row.where)
+            compare_tokens(checkpoint, tokens, text, most, row.where)
             _compare_text(checkpoint, prompter, text.tokens, row.where)
             progress.update()
     return worst
@@ -90,20 +92,37 @@ def _compare_states(checkpoint: Checkpoint, layers: Decoder, row: Tokens, most: 
     return worst
 
 
-def _compare_tokens(
-    checkpoint: Checkpoint, row: Tokens, ours: list[int], most: int, where: str
-) -> None:
-    ids = torch.tensor([row.ids])
-    result = checkpoint.model.generate(
+def _generate(checkpoint: Checkpoint, row: Tokens, most: int) -> Any:
+    ids, config = torch.tensor([row.ids]), checkpoint.model.config
+    # transformers 5.27 sizes a T5's cache by its encoder, which may have fewer layers.
+    misfit = getattr(config, "num_decoder_layers", 0) > config.num_hidden_layers
+    return checkpoint.model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        generation_config=checkpoint.greedy,
+        generation_config=checkpoint.settings,
         max_new_tokens=most,
-        # transformers 5.27 sizes a T5's cache by its encoder, which may have fewer layers.
-        use_cache=checkpoint.start_token is None,
+        use_cache=not misfit,
         output_scores=True,
         return_dict_in_generate=True,
     )
+
+
+def _compare_beams(
+    checkpoint: Checkpoint, row: Tokens, ours: Decoded, most: int, where: str
+) -> None:
+    """Another text is a tie within rounding if it has the same score."""
+    assert checkpoint.beams is not None
+    result = _generate(checkpoint, row, most)
+    best = float(result.sequences_scores[0])
+    score = sum(ours.scores) / len(ours.scores) ** checkpoint.beams.length_penalty
+    if not abs(score - best) <= LIMIT * max(1, abs(best)):
+        raise OfframpError(f"{where}: the exported model's beam search differs from transformers'")
+
+
+def _compare_greedy(
+    checkpoint: Checkpoint, row: Tokens, decoded: Decoded, most: int, where: str
+) -> None:
+    ours, result = decoded.tokens, _generate(checkpoint, row, most)
     theirs = result.sequences[0, -len(result.scores) :].tolist()
     for token, expected, scores in zip(ours, theirs, result.scores, strict=False):
         if token != expected:

@@ -11,11 +11,14 @@ from offramp.runtime.engine import Array
 from offramp.runtime.generation.schema import DecodingPolicy
 
 
-def original_flops(spec: GeneratorSpec, sources: Array, outputs: Array) -> float:
-    """The checkpoint with a cache, on rows with these numbers of input and output tokens."""
+def original_flops(spec: GeneratorSpec, sources: Array, outputs: Array, beams: int = 1) -> float:
+    """The checkpoint with a cache, on rows with these numbers of input and output tokens.
+
+    Each beam is taken to be as long as the one that wins.
+    """
     every = [np.full(count, len(spec.decoder.blocks)) for count in outputs]
     vocabulary = math.prod(spec.vocabulary.weight.shape)
-    return 2 * (_layers(spec, sources, every) + vocabulary * float(outputs.sum()))
+    return 2 * (_layers(spec, sources, every, beams) + vocabulary * float(beams * outputs.sum()))
 
 
 def served_flops(
@@ -25,13 +28,13 @@ def served_flops(
     sources: Array,
     depths: Sequence[Array],
 ) -> float:
-    """Rows whose tokens left at `depths`, with the heads that they passed on the way."""
+    """Rows whose tokens, failed drafts included, left at `depths`, with the heads on their way."""
     size, width = spec.vocabulary.weight.shape
     choice = size * width
     if policy.screen and spec.screen:
         choice = _size(spec.screen) + spec.screen.candidates * width
     flat = np.concatenate(depths)
-    total = _layers(spec, sources, depths) + choice * len(flat)
+    total = _layers(spec, sources, depths, policy.beams) + choice * len(flat) * policy.beams
     for stage in policy.stages[:-1]:
         head, reached = heads[stage.depth], np.count_nonzero(flat >= stage.depth)
         total += reached * (_size(head.up) + _size(head.features))
@@ -42,7 +45,7 @@ def served_flops(
     return 2 * float(total)
 
 
-def _layers(spec: GeneratorSpec, sources: Array, depths: Sequence[Array]) -> float:
+def _layers(spec: GeneratorSpec, sources: Array, depths: Sequence[Array], beams: int) -> float:
     decoder, total = spec.decoder, 0.0
     reading = spec.encoder or decoder
     for source, row in zip(sources.tolist(), depths, strict=True):
@@ -54,8 +57,10 @@ def _layers(spec: GeneratorSpec, sources: Array, depths: Sequence[Array]) -> flo
             ran = np.flatnonzero(row >= number)
             # A skipped token is projected only if a later one reaches this layer.
             filled = ran[-1] + 1 - len(ran) if len(ran) else 0
-            total += len(ran) * _step(block) + filled * _size(block.attention.query_key_value)
-            total += visible[ran].sum() * _attention(decoder)
+            total += beams * len(ran) * _step(block) + filled * _size(
+                block.attention.query_key_value
+            )
+            total += beams * visible[ran].sum() * _attention(decoder)
             total += source * _size(block.cross.key_value) if block.cross else 0
     return total
 

@@ -1,5 +1,6 @@
 """What an encoder-decoder computes once for each input: the encoder, and its keys and values."""
 
+from offramp.graphs.encoder import position_ids
 from offramp.graphs.generation import blocks
 from offramp.graphs.generation.spec import SelfAttention, Stack
 from offramp.graphs.layouts.packed import PackedGraph
@@ -8,7 +9,7 @@ from offramp.graphs.layouts.packed import PackedGraph
 def encoder_graph(stack: Stack) -> bytes:
     """`input_ids` and `lengths` to `memory`."""
     g = PackedGraph("encoder")
-    x = blocks.embed(g, stack, g.positions)
+    x = blocks.embed(g, stack, lambda limit: position_ids(g, limit, stack.padding_id))
     for block in stack.blocks:
         x = _attention(g, x, stack, block.attention)
         x = blocks.feed_forward(g, x, stack, block.feed_forward)

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from offramp.graphs.spec import Weight
-from offramp.runtime.schema import Document, Large, Small
+from offramp.runtime.schema import Document, Large, Small, later
 
 
 class Dense(Document):
@@ -25,6 +25,9 @@ class SelfAttention(Document):
     query_key_value: Dense
     output: Dense
     scale: float
+    # Of each head's queries and keys, before their rotation. There are both or neither.
+    query_norm: Norm | None = later(None)
+    key_norm: Norm | None = later(None)
 
 
 class CrossAttention(Document):
@@ -60,6 +63,7 @@ class Stack(Document):
     words: Weight
     word_scale: float = 1.0
     positions: Weight | None = None
+    padding_id: int | None = later(None)  # an encoder's, whose positions skip such tokens
     rotary: Rotary | None = None
     # [heads, 2 * reach + 1]: added to the scores, by key position minus query position, clipped.
     distances: Weight | None = None

@@ -1,7 +1,7 @@
 """Whole ONNX graphs of a decoder: a run of layers with what follows it, a head, the vocabulary.
 
 A graph that starts at layer 1 takes `input_ids`; any other takes `hidden` and `skipped`. One that
-ends at the last layer or in an exit gives `features` for the newest token of each row.
+ends at the last layer or in an exit gives `features` for each new token, or for a prompt's last.
 """
 
 from collections.abc import Collection
@@ -10,8 +10,7 @@ from offramp.graphs.builder import Graph
 from offramp.graphs.generation import blocks
 from offramp.graphs.generation.decoder import layer
 from offramp.graphs.generation.spec import Exit, GeneratorSpec
-from offramp.graphs.generation.vocabulary import choose
-from offramp.runtime.generation.schema import Rules
+from offramp.graphs.generation.vocabulary import Choosing, choose
 
 
 def stage_graph(
@@ -37,20 +36,20 @@ def stage_graph(
     return g.serialize()
 
 
-def whole_graph(spec: GeneratorSpec, screen: bool, rules: Rules) -> bytes:
+def whole_graph(spec: GeneratorSpec, how: Choosing) -> bytes:
     """Every layer and the vocabulary, for a decoder with no exits."""
     g = Graph("decoder")
     _, x = _layers(g, spec, 0, len(spec.decoder.blocks))
     features = _last_features(g, spec, x)
-    choose(g, features, spec.vocabulary, spec.screen if screen else None, rules, gap=False)
+    choose(g, features, spec, how)
     return g.serialize()
 
 
-def vocabulary_graph(spec: GeneratorSpec, screen: bool, rules: Rules, gap: bool) -> bytes:
+def vocabulary_graph(spec: GeneratorSpec, how: Choosing, gap: bool) -> bytes:
     """One engine for all exits, since each engine keeps its own packed copy of a weight."""
     g = Graph("vocabulary")
     features = g.input("features", "float32", ["rows", spec.decoder.width])
-    choose(g, features, spec.vocabulary, spec.screen if screen else None, rules, gap)
+    choose(g, features, spec, how, gap)
     return g.serialize()
 
 
@@ -74,7 +73,7 @@ def _layers(g: Graph, spec: GeneratorSpec, done: int, depth: int) -> tuple[str, 
 
 
 def _newest(g: Graph, spec: GeneratorSpec, x: str) -> str:
-    """Only the prompt of a decoder-only model brings several tokens of a row to one pass."""
+    """Only a decoder-only model reads a prompt, of which one token is scored."""
     return x if spec.encoder else g.op("Gather", x, g.input("newest", "int64", ["rows"]))
 
 

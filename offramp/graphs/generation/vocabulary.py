@@ -1,36 +1,64 @@
 """From features to the next token: under the checkpoint's rules, exactly or through the screen."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-from offramp.graphs.builder import Graph
+from offramp.graphs.builder import Graph, Shape
 from offramp.graphs.generation.blocks import dense
-from offramp.graphs.generation.spec import Screen, Vocabulary
-from offramp.runtime.generation.schema import Rules
+from offramp.graphs.generation.spec import GeneratorSpec, Vocabulary
+from offramp.runtime.generation.schema import Beams, Rules
 
 
-def choose(
-    g: Graph, features: str, spec: Vocabulary, screen: Screen | None, rules: Rules, gap: bool
-) -> None:
-    """Outputs `token`, its `score` and, if asked, `softmax`: the two top probabilities' gap."""
-    size = spec.weight.shape[0]
+class Choosing(NamedTuple):
+    """How features become tokens."""
+
+    rules: Rules
+    screen: bool = False
+    beams: Beams | None = None  # that are served
+
+
+def choose(g: Graph, features: str, spec: GeneratorSpec, how: Choosing, gap: bool = False) -> None:
+    """Outputs `token`, its `score` and, if asked, `softmax`: the two top probabilities' gap.
+
+    For beams, each row has the likeliest tokens that a search can need, with log-probabilities.
+    """
+    rules, beams, screen = how.rules, how.beams, spec.screen if how.screen else None
+    size = spec.vocabulary.weight.shape[0]
+    # Enough for a full set of beams, even if every stop token is among them.
+    wanted = min(size, (1 + max(1, len(rules.eos_token_id))) * beams.num_beams) if beams else 1
+    ids = None
+
+    def among(whole: str) -> str:
+        return whole if ids is None else g.op("GatherElements", whole, ids, axis=1)
+
     if screen is None:
-        scores = ruled(g, _all_scores(g, features, spec), rules, size, lambda whole: whole)
+        scores = _all_scores(g, features, spec.vocabulary)
+        scores = g.op("LogSoftmax", scores) if beams else scores
     else:
         rough = dense(g, dense(g, features, screen.reduce), screen.expand)
-        rough = ruled(g, rough, rules, size, lambda whole: whole)
-        _, ids = g.ops("TopK", rough, g.constant([screen.candidates]), outputs=2, sorted=0)
-
-        def among(whole: str) -> str:
-            return g.op("GatherElements", whole, ids, axis=1)
-
-        scores = ruled(g, _some_scores(g, features, spec, ids), rules, size, among)
-    score, token = g.ops("TopK", scores, g.constant([1]), outputs=2)
-    flat = g.constant([-1])
-    g.output("score", g.op("Reshape", score, flat), ["rows"])
-    token = token if screen is None else g.op("GatherElements", ids, token, axis=1)
-    g.output("token", g.op("Reshape", token, flat), ["rows"], "int64")
+        # A token that a rule forbids still takes its share of a beam's probability.
+        rough = rough if beams else ruled(g, rough, rules, size, among)
+        count = min(size, max(screen.candidates, 4 * wanted))
+        ids = _highest(g, rough, size, count)
+        scores = _some_scores(g, features, spec.vocabulary, ids)
+        if beams:  # the screen says what share the candidates have together
+            # A sum and a logarithm would round by the number of rows.
+            share = g.op("Sub", among(g.op("LogSoftmax", rough)), g.op("LogSoftmax", among(rough)))
+            scores = g.op("Add", g.op("LogSoftmax", scores), share)
+    scores = ruled(g, scores, rules, size, among)
+    scores = g.op("LogSoftmax", scores) if beams and beams.renormalize_logits else scores
+    score, token = g.ops("TopK", scores, g.constant([wanted]), outputs=2)
+    token = token if ids is None else g.op("GatherElements", ids, token, axis=1)
+    shape: Shape = ["rows", wanted] if beams else ["rows"]
+    for name, value, dtype in (("score", score, "float32"), ("token", token, "int64")):
+        g.output(name, value if beams else g.op("Reshape", value, g.constant([-1])), shape, dtype)
     if gap:
         output_gap(g, scores)
+
+
+def _highest(g: Graph, scores: str, size: int, count: int) -> str:
+    """[rows, count]: the tokens with the highest scores, in any order."""
+    return g.ops("TopK", scores, g.constant([count]), outputs=2, sorted=0)[1]
 
 
 def output_gap(g: Graph, scores: str) -> None:

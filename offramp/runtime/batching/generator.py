@@ -1,16 +1,16 @@
-"""Schedules a generator's requests. Its batches take turns, a token at a time."""
+"""Schedules a generator's requests. A newcomer joins a running batch as soon as it has room."""
 
 from collections import deque
-from collections.abc import Iterator
+from functools import partial
 
 from offramp.runtime.batching.request import Request
 from offramp.runtime.errors import not_finite
-from offramp.runtime.generation.loop import Choice, Decoded, Step
+from offramp.runtime.generation.batch import Batch
 from offramp.runtime.generation.pipeline import DecoderPipeline
-from offramp.runtime.tokenizer import Tokens
+from offramp.runtime.generation.writing import Writing
 
-# A batch's seats are fixed. With one batch a newcomer would wait for its longest text, and with
-# many each would be small.
+# They take turns. A second one is for newcomers that the first cannot take: on a GPU, whose seats
+# are fixed, it would make them wait for its longest text. With many, each would be small.
 MOST_BATCHES = 2
 
 
@@ -32,62 +32,78 @@ class GeneratorWork:
 
 class GeneratorScheduler:
     def __init__(self, pipeline: DecoderPipeline, batch_size: int) -> None:
-        self._pipeline, self._size = pipeline, batch_size
-        self._batches: list[tuple[Iterator[Step], list[_Row]]] = []
+        self._pipeline, self._size, self._decoder = pipeline, batch_size, pipeline.decoder
+        self._batches: list[Batch] = []
+        self._replies: dict[Writing, _Reply] = {}
+        self._waiting: list[Writing] = []  # for a place, in their order of arrival
 
     def room(self, queued: int) -> int:
-        return self._size if len(self._batches) < MOST_BATCHES else 0
+        if self._decoder.runner.ragged:
+            return self._size - len(self._replies)
+        return self._size if len(self._batches) < MOST_BATCHES and not self._waiting else 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._batches)
+        return bool(self._replies)
 
     def step(self, new: list[Request]) -> None:
-        """The new requests share one `max_new_tokens`."""
-        if new:
-            self._admit(new, new[0].max_new_tokens or self._pipeline.info.max_new_tokens)
-        for steps, rows in self._batches[:MOST_BATCHES]:
-            if any(row.request.wanted() for row in rows) and (step := next(steps, None)):
-                for seat, choice in list(step.choices.items()):
-                    if not rows[seat].goes_on(choice):
-                        del step.choices[seat]
-            else:
-                self._batches.remove((steps, rows))
+        for request in new:
+            reply = _Reply(self._pipeline, request)
+            self._replies[reply.writing] = reply
+            self._waiting.append(reply.writing)
+        self._drop_unwanted()
+        self._seat()
+        for batch in self._batches:
+            seated = list(batch.writings.values())
+            self._decoder.runner.call(batch.step)
+            for writing in seated:
+                self._replies[writing].update()
+        self._drop_unwanted()
 
-    def _admit(self, new: list[Request], max_new_tokens: int) -> None:
-        rows, decoder = (
-            [_Row(self._pipeline, request, max_new_tokens) for request in new],
-            self._pipeline.decoder,
-        )
-        for group in decoder.runner.groups([row.tokens for row in rows], self._size):
-            seated = [rows[i] for i in group]
-            self._batches.append(
-                (decoder.steps([row.tokens for row in seated], max_new_tokens), seated)
-            )
+    def _drop_unwanted(self) -> None:
+        """Those that were answered, failed, were cancelled or are late."""
+        self._replies = {x: reply for x, reply in self._replies.items() if reply.request.wanted()}
+        self._waiting = [each for each in self._waiting if each in self._replies]
+        for batch in list(self._batches):
+            for place in [p for p, each in batch.writings.items() if each not in self._replies]:
+                batch.drop(place)
+            if not batch.writings:
+                self._batches.remove(batch)
+                batch.close()
+
+    def _seat(self) -> None:
+        runner = self._decoder.runner
+        for batch in self._batches:
+            del self._waiting[: batch.admit(self._waiting, self._size)]
+        while self._waiting and len(self._batches) < MOST_BATCHES:
+            groups = runner.groups([each.row for each in self._waiting], self._size)
+            seated = [self._waiting[i] for i in next(group for group in groups if 0 in group)]
+            self._batches.append(runner.call(partial(self._decoder.batch, seated)))
+            self._waiting = [each for each in self._waiting if each not in seated]
 
 
-class _Row:
-    def __init__(self, pipeline: DecoderPipeline, request: Request, max_new_tokens: int) -> None:
-        self.tokens: Tokens = request.encoded
-        self._pipeline, self.request, self.max_new_tokens = pipeline, request, max_new_tokens
-        self._decoded = Decoded()
+class _Reply:
+    """Passes a text on to its request, as it grows."""
+
+    def __init__(self, pipeline: DecoderPipeline, request: Request) -> None:
+        limit = request.max_new_tokens or pipeline.info.max_new_tokens
+        self._pipeline, self.request = pipeline, request
+        self.writing, self._sent = Writing(request.encoded, limit), 0
         self._unread: deque[int | None] = deque()
         self._pieces = enumerate(pipeline.prompter.pieces(iter(self._unread.popleft, None)))
 
-    def goes_on(self, choice: Choice) -> bool:
-        request, decoded = self.request, self._decoded
-        decoded.add(choice)
-        if decoded.failed:
+    def update(self) -> None:
+        request, writing, decoded = self.request, self.writing, self.writing.decoded
+        if writing.ended and decoded.failed:
             request.fail(not_finite(request.where))
         if not request.wanted():
-            return False
-        self._send(choice.token)
-        stops = self._pipeline.info.rules.eos_token_id
-        if choice.token not in stops and len(decoded.tokens) < self.max_new_tokens:
-            return True
-        self._send(None)
-        request.answer(self._pipeline.result(self.tokens, decoded, request.where))
-        return False
+            return
+        for token in decoded.tokens[self._sent :]:
+            self._send(token)
+        self._sent = len(decoded.tokens)
+        if writing.ended:
+            self._send(None)
+            request.answer(self._pipeline.result(writing.row, decoded, request.where))
 
     def _send(self, token: int | None) -> None:
         """None ends the text."""

@@ -7,16 +7,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from offramp.runtime.batches import by_length, pack
+from offramp.runtime.batches import by_length
 from offramp.runtime.engine import Array, BindableEngine
 from offramp.runtime.generation.cache import Cache
+from offramp.runtime.generation.runner import Arrays
 from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo
+from offramp.runtime.generation.sources import Sources
 from offramp.runtime.tokenizer import Tokens
 
 T = TypeVar("T")
 
-FIRST_CAPACITY = 64  # new tokens; a cache that fills up doubles
-MAX_BATCH_TOKENS = 8192
+MAX_BATCH_TOKENS = 8192  # places times the longest input, unless there is only one
 
 
 class PackedDecoding:
@@ -28,8 +29,10 @@ class PackedDecoding:
         policy: DecodingPolicy,
         open_graph: Callable[[str], BindableEngine],
     ) -> None:
-        self._info, self._policy = info, policy
-        self._engines = {name: open_graph(name) for name in policy.graphs}
+        self.info, self.policy, self.ragged = info, policy, policy.ragged
+        self.engines = {name: open_graph(name) for name in policy.graphs}
+        # The tokens that open every prompt, with each stage's keys and values for them.
+        self.prefix: tuple[list[int], list[Array]] = [], []
 
     def groups(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]:
         return by_length(rows, batch_size, MAX_BATCH_TOKENS)
@@ -40,40 +43,65 @@ class PackedDecoding:
     def seats(
         self, rows: Sequence[Tokens], max_new_tokens: int, least_rows: int
     ) -> AbstractContextManager["PackedSeats"]:
-        info, policy, engines, source = self._info, self._policy, self._engines, {}
-        if policy.encoder and policy.cross:
-            state = pack(rows)
-            source = engines[policy.cross].run(state | engines[policy.encoder].run(state))
-            source["source_lengths"] = state["lengths"].astype(np.int32)
-        opening = max(len(row.ids) for row in rows) if info.start_token is None else 1
-        spans = pairwise([1, *(stage.depth + 1 for stage in policy.stages)])
-        sizes = len(rows), opening + FIRST_CAPACITY
-        caches = [
-            Cache(engines[stage.graph], range(*span), info, *sizes, source)
-            for stage, span in zip(policy.stages, spans, strict=True)
-        ]
-        return nullcontext(PackedSeats(caches, engines.get(policy.vocabulary or "")))
+        seats = PackedSeats(self)
+        seats.admit(list(range(len(rows))), list(rows))
+        return nullcontext(seats)
 
 
 class PackedSeats:
-    def __init__(self, caches: list[Cache], vocabulary: BindableEngine | None) -> None:
-        self._caches, self._vocabulary = caches, vocabulary
+    def __init__(self, owner: PackedDecoding) -> None:
+        info, policy, engines, self._sources = owner.info, owner.policy, owner.engines, None
+        if policy.encoder and policy.cross:
+            self._sources = Sources(info, policy, engines[policy.encoder], engines[policy.cross])
+        spans = pairwise([1, *(stage.depth + 1 for stage in policy.stages)])
+        sources = self._sources.buffers if self._sources else None
+        self._caches = [
+            Cache(engines[stage.graph], range(*span), info, policy, sources)
+            for stage, span in zip(policy.stages, spans, strict=True)
+        ]
+        self._owner, self._beams = owner, policy.beams
+        self._vocabulary = engines.get(policy.vocabulary or "")
         self._hidden: Array = np.empty(0)
+        self._taken: set[int] = set()
+        self._most_places = self._longest = 0  # that it has held, and so has memory for
+
+    def holds(self, place: int, length: int) -> bool:
+        places, longest = max(self._most_places, place + 1), max(self._longest, length)
+        return places * longest <= max(MAX_BATCH_TOKENS, self._most_places * self._longest)
+
+    def admit(self, places: list[int], rows: list[Tokens], coming: Sequence[Tokens] = ()) -> None:
+        self._taken.update(places)
+        self._most_places = max(self._most_places, places[-1] + 1)
+        self._longest = max(self._longest, *(len(row.ids) for row in rows))
+        if self._sources:
+            self._sources.admit(places, rows, coming)
+        for cache in self._caches:
+            cache.reserve(self._end, 1 if self._sources else self._longest + 1)
+
+    def release(self, place: int) -> None:
+        self._taken.remove(place)
+        if self._sources:
+            self._sources.release(place)
+        for cache in self._caches:
+            for seat in range(place * self._beams, (place + 1) * self._beams):
+                cache.clear(seat)
+
+    @property
+    def _end(self) -> int:
+        """The seat after the last that is taken."""
+        return (max(self._taken) + 1) * self._beams
 
     def run(
-        self,
-        index: int,
-        seats: list[int],
-        ids: list[list[int]],
-        rules: dict[str, Array],
-        prompt: bool,
-    ) -> dict[str, Array]:
+        self, index: int, seats: list[int], ids: list[list[int]], rules: Arrays, prompt: bool
+    ) -> Arrays:
         if index:
             inputs = {"hidden": self._hidden}
         else:
             inputs = {"input_ids": np.array([token for part in ids for token in part], np.int64)}
-        sizes = [len(part) for part in ids]
-        outputs = self._caches[index].run(seats, sizes, inputs | rules, prompt)
+        sizes, end = [len(part) for part in ids], self._end
+        if self._sources:
+            inputs |= self._sources.inputs(seats, sizes, end)
+        outputs = self._caches[index].run(seats, sizes, inputs | rules, end, prompt)
         self._hidden = outputs.get("hidden", self._hidden)
         return outputs
 
@@ -83,8 +111,27 @@ class PackedSeats:
                 later.skipped[seat].append(state)
         self._hidden = self._hidden[~leaving]
 
-    def vocabulary(
-        self, seats: list[int], outputs: dict[str, Array], rules: dict[str, Array]
-    ) -> dict[str, Array]:
+    def vocabulary(self, seats: list[int], outputs: Arrays, rules: Arrays) -> Arrays:
         assert self._vocabulary is not None
         return self._vocabulary.run(outputs | rules)
+
+    def rewind(self, seat: int, count: int) -> None:
+        for cache in self._caches:
+            cache.held[seat] -= count
+
+    def fork(self, seat: int, parent: int, shared: int) -> None:
+        for cache in self._caches:
+            cache.write(seat, shared, cache.contents(parent, shared))
+
+    def carry(self, hidden: Array) -> None:
+        self._hidden = hidden
+
+    def recall(self, seat: int, ids: list[int]) -> bool:
+        known, contents = self._owner.prefix
+        if known == ids:
+            for cache, own in zip(self._caches, contents, strict=True):
+                cache.write(seat, 0, own)
+        return known == ids
+
+    def remember(self, seat: int, ids: list[int]) -> None:
+        self._owner.prefix = ids, [cache.contents(seat).copy() for cache in self._caches]

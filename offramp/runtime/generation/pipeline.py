@@ -8,9 +8,10 @@ from typing import Any, Self
 from offramp.runtime.backends import Backend
 from offramp.runtime.bundle import GeneratorBundle
 from offramp.runtime.errors import OfframpError, not_finite, warn
-from offramp.runtime.generation.loop import Decoded, Decoder
+from offramp.runtime.generation.loop import Decoder
 from offramp.runtime.generation.prompts import Prompter
 from offramp.runtime.generation.schema import DecodingPolicy
+from offramp.runtime.generation.writing import Decoded
 from offramp.runtime.inputs import Text
 from offramp.runtime.tokenizer import Tokens
 

@@ -17,6 +17,7 @@ from offramp.runtime.tokenizer import Tokens, open_tokenizer, some_text
 QUESTION = "question: {} context: {}"  # as T5 was trained on SQuAD
 BYTE = re.compile("<0x[0-9A-F]{2}>")
 MARKERS = re.compile("[\U000f0000\U000f0001]")  # transformers drops these where it sanitizes
+LEAST_SHARED = 2  # tokens that are worth computing once for all prompts
 
 Span = tuple[int, int] | None  # a token's characters; None for one that the tokenizer added
 
@@ -45,9 +46,21 @@ class Prompter:
         continues = decoder_only and not prompt.chat and marks_spaces
         self._lead = encoded(tokenizer, some_text(tokenizer)).ids if continues else []
         self._lead_length = len(tokenizer.decode(self._lead))
+        self._shared = self._opening_ids() if decoder_only else []
+
+    def _opening_ids(self) -> list[int]:
+        """Of the template and the prefix, less the last, which may join with the caller's text."""
+        text = self._prompt.opening + self._prompt.prefix
+        ids = encoded(self._tokenizer, text, special=not self._prompt.chat).ids[:-1]
+        return ids if len(ids) >= LEAST_SHARED else []
 
     def encode(self, row: Text, where: str = "an input") -> Tokens:
         """A long input loses tokens of the caller's text, never of the prefix or the template."""
+        tokens, count = self._encode(row, where), len(self._shared)
+        opens = len(tokens.ids) > count and tokens.ids[:count] == self._shared
+        return tokens._replace(shared=count) if opens else tokens
+
+    def _encode(self, row: Text, where: str) -> Tokens:
         prompt, limit = self._prompt, self._settings.max_length
         from_end = self._settings.truncation_side == "left"
         text = message(prompt, row)

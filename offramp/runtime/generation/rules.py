@@ -5,7 +5,7 @@ prompt.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,33 +13,39 @@ from offramp.runtime.engine import Array
 from offramp.runtime.generation.schema import Rules
 
 
-@dataclass(slots=True)
-class History:
-    source: Sequence[int]  # the model's input
+class History(NamedTuple):
+    source: list[int]  # the model's input
     tokens: list[int]  # what the decoder has read and written
+    generated: int  # how many of those it has written
+    limit: int  # and how many it may
 
 
-def masks(
-    rules: Rules, size: int, rows: Sequence[History], generated: int, max_new_tokens: int
-) -> dict[str, Array]:
-    """`penalty` and `bans`, each [rows, size], for the token that follows `generated` others."""
-    penalty, bans = np.ones((len(rows), size), np.float32), np.zeros((len(rows), size), np.float32)
-    for index, row in enumerate(rows):
-        if rules.penalizes:
+def masks(rules: Rules, size: int, rows: Sequence[History]) -> dict[str, Array]:
+    """`penalty` and `bans` for each row's next token. Each is [rows, size], if a rule needs it."""
+    found = {}
+    if rules.penalizes:
+        found["penalty"] = penalty = np.ones((len(rows), size), np.float32)
+        for index, row in enumerate(rows):
             penalty[index, row.tokens] = rules.repetition_penalty
-        forced = rules.forced_bos_token_id if len(row.tokens) == 1 else None
-        if generated == max_new_tokens - 1 and rules.forced_eos_token_id is not None:
-            forced = rules.forced_eos_token_id
-        if forced is None:
-            bans[index, _banned(rules, row, generated)] = -np.inf
-        else:
-            bans[index] = -np.inf
-            bans[index, forced] = 0
-    return {"penalty": penalty, "bans": bans}
+    if rules.bans:
+        found["bans"] = bans = np.zeros((len(rows), size), np.float32)
+        for index, row in enumerate(rows):
+            if (forced := forced_token(rules, row)) is None:
+                bans[index, _banned(rules, row)] = -np.inf
+            else:
+                bans[index] = -np.inf
+                bans[index, forced] = 0
+    return found
 
 
-def _banned(rules: Rules, row: History, generated: int) -> list[int]:
-    tokens = row.tokens
+def forced_token(rules: Rules, row: History) -> int | None:
+    if row.generated == row.limit - 1 and rules.forced_eos_token_id is not None:
+        return rules.forced_eos_token_id
+    return rules.forced_bos_token_id if len(row.tokens) == 1 else None
+
+
+def _banned(rules: Rules, row: History) -> list[int]:
+    tokens, generated = row.tokens, row.generated
     banned = [
         *rules.suppress_tokens,
         *_completing(tokens, tokens, rules.no_repeat_ngram_size),
@@ -55,10 +61,12 @@ def _banned(rules: Rules, row: History, generated: int) -> list[int]:
     return banned
 
 
-def _completing(tokens: list[int], known: Sequence[int], size: int) -> list[int]:
+def _completing(tokens: list[int], known: list[int], size: int) -> list[int]:
     """The tokens that would end an n-gram of `known`."""
     if not size or len(known) < size or len(tokens) < size - 1:
         return []
-    grams = np.lib.stride_tricks.sliding_window_view(np.asarray(known), size)
-    matching = (grams[:, :-1] == tokens[len(tokens) - size + 1 :]).all(1)
-    return list(grams[matching, -1])
+    if size == 1:
+        return list(known)
+    start = tokens[1 - size :]
+    ends = (i for i in range(size - 1, len(known)) if known[i - 1] == start[-1])
+    return [known[i] for i in ends if known[i + 1 - size : i] == start]

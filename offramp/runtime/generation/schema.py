@@ -1,15 +1,18 @@
 """The JSON documents of a generator's bundle that the runtime reads."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import chain
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
-from offramp.runtime.certificate import Certificate
+from offramp.runtime.certificate import Certificate, Share
 from offramp.runtime.schema import Document, FileName, Large, Small, Stage, Tokenization, later
 
 MEASURES = ("softmax", "saturation", "classifier")
+MOST_DRAFTED = 16  # tokens of a row in one pass
+MOST_BEAMS = 16
 
 
 class Rules(Document):
@@ -31,7 +34,7 @@ class Rules(Document):
     def penalizes(self) -> bool:
         return self.repetition_penalty != 1
 
-    @property
+    @cached_property
     def bans(self) -> bool:
         """Whether any rule can forbid a token."""
         return bool(self.model_dump(exclude_defaults=True).keys() - _NO_BANS)
@@ -69,6 +72,15 @@ class Prompt(Document):
     plain_ids: dict[str, tuple[int, ...]] = later({})
 
 
+class Beams(Document):
+    """The original's beam search, under transformers' names."""
+
+    num_beams: int = Field(gt=1, le=MOST_BEAMS)
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
+
+
 class GeneratorInfo(Document):
     """What was exported. Fixed at export."""
 
@@ -90,6 +102,7 @@ class GeneratorInfo(Document):
     finetuned: bool
     heads: FileName
     parity_error: float  # largest relative difference from transformers' states seen at export
+    beams: Beams | None = later(None)  # None: the original is greedy
 
     @model_validator(mode="after")
     def _within_the_vocabulary(self) -> Self:
@@ -98,8 +111,27 @@ class GeneratorInfo(Document):
         return self
 
     @property
+    def num_beams(self) -> int:
+        return self.beams.num_beams if self.beams else 1
+
+    @property
+    def decoding(self) -> str:
+        """How the original chooses its text, as words before a noun."""
+        return f"{self.num_beams}-beam" if self.beams else "greedy"
+
+    @property
     def kind(self) -> bool:
         return self.pairs
+
+
+class Drafts(Document):
+    """Where the guesses come from that a pass checks."""
+
+    # The tokens to copy after a match of one token, of two, and so on. The last is for longer ones.
+    copied: tuple[Annotated[int, Field(ge=0, le=MOST_DRAFTED)], ...] = ()
+    confidence: float | None = (
+        None  # the first stage's head drafts while its classifier is above it
+    )
 
 
 class DecodingPolicy(Document):
@@ -112,6 +144,19 @@ class DecodingPolicy(Document):
     cross: FileName | None
     stages: tuple[Stage, ...] = Field(min_length=1)
     vocabulary: FileName | None  # None where the only stage holds it
+    # Its graphs take rows at different positions, and several new tokens of a row.
+    ragged: bool = later(False)
+    drafts: Drafts | None = later(None)
+    beams: Annotated[int, Field(gt=0, le=MOST_BEAMS)] = later(1)
+
+    @model_validator(mode="after")
+    def _one_way_to_decode(self) -> Self:
+        ways = [self.measure is not None, self.drafts is not None, self.beams > 1]
+        if sum(ways) > 1 or (any(ways[1:]) and not self.ragged):
+            raise ValueError("exits, drafts and beams exclude each other, and need ragged graphs")
+        if self.drafts and len(self.stages) != 1 + (self.drafts.confidence is not None):
+            raise ValueError("drafts take one stage, or two if a head makes them")
+        return self
 
     @property
     def graphs(self) -> list[str]:
@@ -120,7 +165,7 @@ class DecodingPolicy(Document):
 
 
 class Gains(Document):
-    """How many times faster a token gets with each step, given those before it."""
+    """How many times faster a token gets with three of the levers. `Speed.gains` has them all."""
 
     precision: float
     screen: float
@@ -132,3 +177,6 @@ class GenerationCertificate(Certificate):
 
     consistency: Literal["textual", "risk"]
     gains: Gains
+    # With drafts, on the calibration rows.
+    tokens_a_pass: PositiveFloat | None = later(None)
+    accepted_share: Share | None = later(None)  # of the drafted tokens

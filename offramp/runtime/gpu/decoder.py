@@ -24,6 +24,7 @@ _NEUTRAL = {"bans": 0, "penalty": 1}
 
 class PaddedDecoding:
     prompt_chunk = PROMPT_CHUNK
+    ragged = False
 
     def __init__(
         self,

@@ -24,6 +24,7 @@ def _self_attention(
     heads = stack.num_heads, stack.kv_heads, stack.kv_heads
     parts = zip(blocks.queries_keys_values(g, x, stack, spec), heads, strict=True)
     query, key, value = (g.split_heads(part, n, stack.head_size, 1) for part, n in parts)
+    query, key = g.norm(query, spec.query_norm), g.norm(key, spec.key_norm)
     if stack.rotary is not None:
         angles = g.like(key, stack.rotary.cos), g.like(key, stack.rotary.sin), positions(g)
         query, key = (g.op("RotaryEmbedding", part, *angles) for part in (query, key))

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from offramp.graphs.generation.padded import blocks, decoder
 from offramp.graphs.generation.spec import Exit, GeneratorSpec, Vocabulary
-from offramp.graphs.generation.vocabulary import output_gap, ruled
+from offramp.graphs.generation.vocabulary import Choosing, output_gap, ruled
 from offramp.graphs.layouts.padded import Dialect, PaddedGraph
 from offramp.runtime.generation.schema import Rules
 
@@ -33,22 +33,20 @@ def stage_graph(
     return g.serialize()
 
 
-def whole_graph(
-    dialect: Dialect, capacity: int, spec: GeneratorSpec, screen: bool, rules: Rules
-) -> bytes:
-    assert not screen
+def whole_graph(dialect: Dialect, capacity: int, spec: GeneratorSpec, how: Choosing) -> bytes:
+    assert how == Choosing(how.rules)  # no screen and no beams
     g = PaddedGraph("decoder", dialect)
     _, x = _layers(g, spec, 0, len(spec.decoder.blocks), capacity)
-    _choose(g, _last_features(g, spec, x), spec.vocabulary, rules, gap=False)
+    _choose(g, _last_features(g, spec, x), spec.vocabulary, how.rules, gap=False)
     return g.serialize()
 
 
-def vocabulary_graph(
-    dialect: Dialect, spec: GeneratorSpec, screen: bool, rules: Rules, gap: bool
-) -> bytes:
-    assert not screen
+def vocabulary_graph(dialect: Dialect, spec: GeneratorSpec, how: Choosing, gap: bool) -> bytes:
+    assert how == Choosing(how.rules)  # no screen and no beams
     g = PaddedGraph("vocabulary", dialect)
-    _choose(g, g.add_input("features", "float32", spec.decoder.width), spec.vocabulary, rules, gap)
+    _choose(
+        g, g.add_input("features", "float32", spec.decoder.width), spec.vocabulary, how.rules, gap
+    )
     return g.serialize()
 
 

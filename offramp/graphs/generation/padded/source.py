@@ -1,5 +1,6 @@
 """What an encoder-decoder computes once for an input, as in `offramp.graphs.generation.source`."""
 
+from offramp.graphs.encoder import position_ids
 from offramp.graphs.generation.padded import blocks
 from offramp.graphs.generation.spec import Stack
 from offramp.graphs.layouts.padded import Dialect, PaddedGraph
@@ -7,7 +8,8 @@ from offramp.graphs.layouts.padded import Dialect, PaddedGraph
 
 def encoder_graph(dialect: Dialect, stack: Stack) -> bytes:
     g = PaddedGraph("encoder", dialect)
-    x = blocks.embed(g, stack, g.add_input("input_ids"), g.positions)
+    ids = g.add_input("input_ids")
+    x = blocks.embed(g, stack, ids, lambda limit: position_ids(g, limit, stack.padding_id))
     for block in stack.blocks:
         spec = block.attention
         parts = blocks.queries_keys_values(g, x, stack, spec)

@@ -1,0 +1,61 @@
+"""Continuous batching, and the prefix that all prompts share."""
+
+import numpy as np
+import pytest
+
+import offramp
+from offramp.calibrate.plan import ORIGINAL, Plan
+from offramp.runtime.generation import packed
+from offramp.runtime.generation.batch import Batch
+from offramp.runtime.inputs import Text
+from tests import tiny, tiny_generators
+
+TEXTS = tiny.texts(30, seed=8)
+
+
+@pytest.mark.parametrize("variant", ["t5", "bart", "llama"])
+def test_a_finished_seat_is_refilled_at_once_and_changes_no_bit(
+    variant, plain, bench_of, monkeypatch
+):
+    bench, sizes, step = bench_of(plain(variant).bundle), [], Batch.step
+    rows = [bench.prompter.encode(Text(text)) for text in TEXTS]
+    decoder = bench.load(bench.policy(Plan("int8-rows")))
+    alone = decoder.run(rows, 1, 30)
+    monkeypatch.setattr(Batch, "step", lambda x: sizes.append(len(x.writings)) or step(x))
+    assert decoder.run(rows, 4, 30) == alone
+    assert sizes == sorted(sizes, reverse=True)
+    assert sizes[0] == 4
+
+
+def test_a_row_that_is_not_finite_spoils_no_later_row_of_its_seat(plain, bench_of, monkeypatch):
+    bench = bench_of(plain("t5").bundle)
+    rows = [bench.prompter.encode(Text(text)) for text in TEXTS]
+    decoder, admit = bench.load(bench.policy(ORIGINAL)), packed.PackedSeats.admit
+    wanted = decoder.run(rows, 1, 12)
+
+    def spoiled(seats, places, given, *coming):
+        admit(seats, places, given, *coming)
+        if not coming:  # the batch's first rows
+            seats._sources.buffers.array[:, 0] = np.nan
+
+    monkeypatch.setattr(packed.PackedSeats, "admit", spoiled)
+    found = decoder.run(rows, 4, 12)
+    assert sum(row.failed for row in found) == 1
+    assert all(a.failed or a.tokens == b.tokens for a, b in zip(found, wanted, strict=True))
+
+
+def test_the_template_and_the_prefix_are_computed_once(exported, monkeypatch):
+    prefix = "w1 w2 w3 w4 w5 w6 "
+    export = exported("llama", checkpoint={"chat": tiny_generators.CHAT}, prefix=prefix)
+    built, tokenizer = tiny_generators.load(export.checkpoint)
+    prompts = tokenizer([f"<user> {prefix}{text} </s> <bot>" for text in TEXTS]).input_ids
+    model, read, run = offramp.load(export.bundle, full=True), [], packed.PackedSeats.run
+
+    def counted(seats, index, numbers, ids, rules, prompt):
+        read.extend(len(part) * prompt for part in ids)
+        return run(seats, index, numbers, ids, rules, prompt)
+
+    monkeypatch.setattr(packed.PackedSeats, "run", counted)
+    outputs = [result.token_ids for result in model.generate(TEXTS, 4)]
+    assert sum(read) <= sum(map(len, prompts)) - 6 * (len(TEXTS) - 1)
+    assert tiny_generators.count_ties(built, prompts, outputs, 12) == 0
