@@ -51,12 +51,13 @@ def smoothed(x: Tensor, weight: Tensor) -> Steps:
 
 
 @small_steps()
-def rounded(x: Tensor, weight: Tensor) -> Rounded:
+def rounded(x: Tensor, weight: Tensor, shifts: bool = True) -> Rounded:
     """Each input's weights make up for the rounding of the earlier inputs that it varies with.
 
     This is GPTQ (Frantar et al., 2023), from a factor of the covariance and not of its inverse.
+    It `shifts` the outputs only for a caller that has a bias to add that to.
     """
-    mean, scale = x.mean(0), _pair_peaks(weight).clamp(min=1e-12) / PAIR_LEVELS
+    mean, scale = x.mean(0) * shifts, _pair_peaks(weight).clamp(min=1e-12) / PAIR_LEVELS
     covariance = (centred := x - mean).T @ centred / len(x)
     covariance.diagonal().add_(DAMPING * covariance.diagonal().mean() + 1e-12)
     upper = torch.linalg.cholesky(covariance.flip(0, 1)).flip(0, 1)  # covariance = upper @ upper.T

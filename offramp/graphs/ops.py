@@ -59,6 +59,15 @@ def int8_product(
     return g.op("MatMulIntegerToFloat", *inputs, domain=CONTRIB)
 
 
+def stepped_product(
+    g: Graph, x: str, weight: Weight, scale: Weight, step: float, bias: str | None
+) -> str:
+    """With one step for all tokens, the kernel can scale and add the bias as it goes."""
+    size, zero = g.constant(step, "float32"), g.constant(ZERO, "uint8")
+    inputs = g.op("QuantizeLinear", x, size, zero), g.weight(weight), size, g.weight(scale), zero
+    return g.op("MatMulIntegerToFloat", *inputs, *(("", bias) if bias else ()), domain=CONTRIB)
+
+
 def token_peaks(g: Graph, x: str, lowest: float | None) -> tuple[str, int]:
     """[tokens, 1]: the value that each token's highest level stands for, and the zero point."""
     last_axis = g.constant([-1])

@@ -33,6 +33,7 @@ class Mapper:
 
     def __init__(self, store: WeightStore) -> None:
         self.store = store
+        self.readers: dict[Dense, Any] = {}  # a module that has the same input as the map
 
     def array(self, tensor: Any) -> Weight:
         return self.store.add(tensor.detach().numpy())
@@ -44,7 +45,9 @@ class Mapper:
         )
         bias = None if modules[0].bias is None else self.array(torch.cat([x.bias for x in modules]))
         inputs, outputs = weight.shape
-        return Dense(inputs=inputs, outputs=outputs, weight=self.array(weight), bias=bias)
+        found = Dense(inputs=inputs, outputs=outputs, weight=self.array(weight), bias=bias)
+        self.readers[found] = modules[0]
+        return found
 
     def norm(self, module: Any, scale: float = 1.0) -> Norm:
         weight = self.array(module.weight * scale)

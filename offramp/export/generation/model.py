@@ -1,5 +1,7 @@
 """Writes the part of a generator's bundle that is fixed at export: a bundle with no target yet."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from offramp.export.generation.checkpoint import Checkpoint, load_checkpoint
 from offramp.export.generation.examples import Examples, make_examples
 from offramp.export.generation.families import Mapper
 from offramp.export.generation.finetune import finetune
+from offramp.export.generation.int8 import Reading, fit_rows
 from offramp.export.generation.parity import check_parity
 from offramp.export.generation.screen import fit_screen
 from offramp.export.options import ModelOptions
@@ -78,13 +81,20 @@ def write_generator(
     parity_error = check_parity(checkpoint, prompter, decoder(reference), layers, splits.fit)
     examples = make_examples(spec, layers, prompter, splits, exit_depths(info.num_layers))
     del layers
+    small = WeightStore(folder, "weights.int8")
+    reading = Reading(checkpoint.model, checkpoint.start_token, mapper.readers, examples.pairs)
+    by_rows = fit_rows(spec, reading, folder, small, {})  # before a fine-tuning changes the model
     with torch.random.fork_rng([]):
         torch.manual_seed(SEED)
         minutes = options.finetune_minutes
         timed = Timed(minutes, progress_file) if minutes else None
         specs, exits = _learn(checkpoint, spec, examples, mapper, options.finetunes, timed)
 
-    spec_files = _store(specs, exits, folder)
+    if tuned := specs.get("finetuned."):
+        by_rows = fit_rows(tuned, reading, folder, small, by_rows)
+    spec_files = _store(
+        specs, exits, folder, partial(quantize, folder=folder, store=small, fitted=by_rows)
+    )
     info = info.model_copy(update={"parity_error": parity_error, "finetuned": len(specs) > 1})
     fitted = splits.recorded(ledger, len(examples.pairs))
     manifest = store.commit_export(folder, info, reference, fitted, spec_files)
@@ -98,13 +108,17 @@ def exit_depths(layers: int) -> list[int]:
     return sorted({round(x) for x in np.linspace(layers / 4, layers * 0.92 - 0.5, MOST_EXITS)})
 
 
-def _store(specs: dict[str, GeneratorSpec], exits: dict[int, Exit], folder: Path) -> dict[str, str]:
+def _store(
+    specs: dict[str, GeneratorSpec],
+    exits: dict[int, Exit],
+    folder: Path,
+    rounded: Callable[[Any, str], Any],
+) -> dict[str, str]:
     """Write every precision of both, and return the specs' files by name."""
-    small = WeightStore(folder, "weights.int8")
     every = {f"{stem}fp32": spec for stem, spec in specs.items()}
     for (stem, spec), precision in product(specs.items(), ROUNDINGS):
-        every[stem + precision] = quantize(spec, precision, folder, small)
-    heads = {p: {d: quantize(x, p, folder, small) for d, x in exits.items()} for p in ROUNDINGS}
+        every[stem + precision] = rounded(spec, precision)
+    heads = {p: {d: rounded(x, p) for d, x in exits.items()} for p in ROUNDINGS}
     store.put(folder, HEADS, Exits(by_precision={"fp32": exits} | heads))
     for depth, head in exits.items():
         store.put(folder, head_name(depth), head_graph(specs[""], head))

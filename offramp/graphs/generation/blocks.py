@@ -6,14 +6,18 @@ from onnx import helper
 
 from offramp.graphs.builder import CONTRIB, Graph
 from offramp.graphs.generation.spec import Dense, FeedForward, Norm, Stack
-from offramp.graphs.ops import ACTIVATIONS, int8_product
+from offramp.graphs.ops import ACTIVATIONS, int8_product, stepped_product
 
 INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level
+RUN = 16  # columns
 
 
 def dense(g: Graph, x: str, spec: Dense, lowest: float | None = None) -> str:
     """`lowest` is a bound below `x`, if it is near zero."""
     bias = None if spec.bias is None else g.weight(spec.bias)
+    x = x if spec.factor is None else g.op("Mul", x, g.weight(spec.factor))
+    if spec.scale is not None and spec.step is not None:
+        return stepped_product(g, x, spec.weight, spec.scale, spec.step, bias)
     if spec.scale is None or spec.weight.dtype == "int8":
         if spec.scale is None:
             product = g.op("MatMul", x, g.weight(spec.weight))
@@ -105,6 +109,25 @@ def distance_bias(g: Graph, stack: Stack, offsets: str) -> str:
     shifted = g.op("Add", offsets, g.constant(reach))
     columns = g.op("Clip", shifted, g.constant(0), g.constant(2 * reach))
     return g.op("Gather", g.weight(stack.distances), columns, axis=1)
+
+
+def square_distance_bias(g: Graph, stack: Stack, columns: str) -> str:
+    """[heads, length, length]. A row is copied in runs, as single values take ten times as long."""
+    assert stack.distances is not None
+    reach, length = stack.distances.shape[1] // 2 + RUN, g.op("Shape", columns)
+    firsts, within = (
+        g.op("Range", *map(g.constant, (*span, 1))) for span in ((-reach, reach + 1), (0, RUN))
+    )
+    runs = distance_bias(g, stack, g.op("Add", g.op("Unsqueeze", firsts, g.constant([1])), within))
+    zero, run = g.constant([0]), g.constant([RUN])
+    starts = g.op("Add", g.op("Slice", columns, zero, length, zero, run), g.constant(reach))
+    offsets = g.op("Sub", starts, g.op("Unsqueeze", columns, g.constant([1])))
+    found = g.op(
+        "Gather", runs, g.op("Clip", offsets, g.constant(0), g.constant(2 * reach)), axis=1
+    )
+    return g.op(
+        "Slice", g.op("Reshape", found, g.constant([0, 0, -1])), zero, length, g.constant([2])
+    )
 
 
 def _activated(g: Graph, x: str, name: str) -> str:

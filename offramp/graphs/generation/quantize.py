@@ -4,6 +4,7 @@ So does the output embedding: on t5-small, rounding it changes the text five tim
 rounding every layer does. The screen is what makes it cheap.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,21 +26,39 @@ ZERO_POINT = 128  # MatMulNBits' default for 8 bits
 ROW_LEVELS = 63
 
 
-def quantize(part: D, precision: str, folder: Path, store: WeightStore) -> D:
-    """`part`, with every linear map inside it in one of `ROUNDINGS`."""
+def quantize(
+    part: D, precision: str, folder: Path, store: WeightStore, fitted: Mapping[Dense, Dense]
+) -> D:
+    """`part`, with every linear map inside it in one of `ROUNDINGS`.
+
+    `fitted` has the maps in `int8-rows` that were rounded with a sample of their inputs.
+    """
 
     def visit(value: Any) -> Any:
         if isinstance(value, Screen):
-            return value
+            expand = value.expand  # which is in blocks from the start
+            return value.model_copy(update={"expand": visit(expand)}) if by_rows else value
         if isinstance(value, Dense):
-            dense = ROUNDINGS[precision](read_weight(folder, value.weight).T, store)
+            if by_rows and value in fitted:
+                return fitted[value]
+            dense = ROUNDINGS[precision](_matrix(value, folder), store)
             return dense.model_copy(update={"bias": value.bias})
         if isinstance(value, Document):
             return value.model_copy(update={name: visit(field) for name, field in value})
         return tuple(map(visit, value)) if isinstance(value, tuple) else value
 
+    by_rows = precision == "int8-rows"
     quantized: D = visit(part)
     return quantized
+
+
+def _matrix(dense: Dense, folder: Path) -> Array:
+    """[outputs, inputs], from fp32 or from blocks."""
+    weight = read_weight(folder, dense.weight)
+    if dense.scale is None:
+        return weight.T
+    blocks = (weight - np.float32(ZERO_POINT)) * read_weight(folder, dense.scale)[..., None]
+    return blocks.reshape(dense.outputs, -1)[:, : dense.inputs]
 
 
 def in_blocks(matrix: Array, store: WeightStore) -> Dense:

@@ -41,9 +41,7 @@ def _attention(g: PackedGraph, x: str, stack: Stack, spec: SelfAttention) -> str
     lengths = g.cast(g.lengths(), "int32")
     bias = []
     if stack.distances is not None:
-        columns = g.columns()
-        offsets = g.op("Sub", columns, g.column(columns))
-        by_head = blocks.distance_bias(g, stack, offsets)
+        by_head = blocks.square_distance_bias(g, stack, g.columns())
         bias = ["", "", "", g.op("Unsqueeze", by_head, g.constant([0]))]
     context, *_ = blocks.attention(
         g,

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import PositiveFloat
+
 from offramp.graphs.spec import Weight
 from offramp.runtime.schema import Document, Large, Small, later
 
@@ -12,6 +14,9 @@ class Dense(Document):
     weight: Weight  # float32 or int8 [inputs, outputs], or uint8 [outputs, blocks, block size]
     bias: Weight | None = None
     scale: Weight | None = None  # [outputs] for int8, and [outputs, blocks] for uint8
+    # For int8, as in an encoder's `Linear`.
+    factor: Weight | None = later(None)
+    step: PositiveFloat | None = later(None)
 
 
 class Norm(Document):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from offramp.graphs.builder import CONTRIB, Shape
 from offramp.graphs.layouts.base import Layout
-from offramp.graphs.ops import ACTIVATIONS, ZERO, int8_product
+from offramp.graphs.ops import ACTIVATIONS, int8_product, stepped_product
 from offramp.graphs.spec import Attention, Linear, Norm, Weight
 
 
@@ -89,12 +89,9 @@ class PackedGraph(Layout):
             y = self.op("MatMul", x, self.weight(spec.weight))
         elif spec.step is None:
             y = int8_product(self, x, spec.weight, spec.scale, lowest, wide=lowest is not None)
-        else:  # with one step for all tokens, the kernel can scale and add the bias as it goes
-            step, zero = self.constant(spec.step, "float32"), self.constant(ZERO, "uint8")
-            inputs = self.op("QuantizeLinear", x, step, zero), self.weight(spec.weight), step
-            added = ("", self.weight(spec.bias)) if bias else ()
-            scale = self.weight(spec.scale)
-            return self.op("MatMulIntegerToFloat", *inputs, scale, zero, *added, domain=CONTRIB)
+        else:
+            added = self.weight(spec.bias) if bias else None
+            return stepped_product(self, x, spec.weight, spec.scale, spec.step, added)
         return self.op("Add", y, self.weight(spec.bias)) if bias else y
 
     def linear_activation(self, x: str, spec: Linear, name: str, upcast: bool = False) -> str:
