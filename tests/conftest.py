@@ -165,7 +165,11 @@ def exported(tmp_path_factory, real_sized_times):
         source = tiny_generators.checkpoint(folder / "checkpoint", variant, **checkpoint or {})
         data = tiny.write_jsonl(folder / "data.jsonl", tiny.texts(rows))
         options = {"tolerance": 0.3, "max_new_tokens": 12, "threads": 1} | options
-        export(str(source), folder / "bundle", data, None, {}, **options)
+        options = {"without": ("exits", "drafts")} | options  # their search takes longest
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("offramp.export.generation.int8.MOST_READ", 1)
+            patch.setattr("offramp.export.generation.int8.MOST_TOKENS", 1)  # so it takes the fewest
+            export(str(source), folder / "bundle", data, None, {}, **options)
         return Exported(source, data, folder / "bundle")
 
     return make

@@ -1,12 +1,13 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 
 import offramp
 from offramp import OfframpError
 from offramp.calibrate.generation import replay
-from offramp.calibrate.plan import ORIGINAL
+from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.data.rows import Row
 from offramp.export.checkpoint import load_config
 from offramp.export.generation import families
@@ -14,6 +15,8 @@ from offramp.export.generation.checkpoint import load_checkpoint
 from offramp.export.generation.model import exit_depths
 from offramp.export.job import export
 from offramp.export.options import ModelOptions
+from offramp.graphs.generation.quantize import quantize
+from offramp.graphs.weights import WeightStore
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.generation.pipeline import prompter_of
 from offramp.runtime.inputs import Text
@@ -62,6 +65,20 @@ def test_a_long_contexts_default_limit_goes_by_the_rows(words, limit, tmp_path):
     )
 
 
+@pytest.mark.parametrize("variant", ["t5", "llama"])
+def test_int8_rows_errs_less_for_being_fitted_to_its_inputs(variant, plain, bench_of):
+    bench = bench_of(plain(variant).bundle)
+    folder, rows = bench.bundle.folder, [bench.prompter.encode(Text(text)) for text in FRESH]
+
+    def scores(plan):
+        return np.array([x.scores[0] for x in bench.load(bench.policy(plan)).run(rows, 32, 1)])
+
+    plan, exact = Plan("int8-rows", encoder_precision="int8-rows"), scores(ORIGINAL)
+    fitted, weights = scores(plan), WeightStore(folder, "unfitted")
+    bench.specs["int8-rows"] = quantize(bench.specs["fp32"], "int8-rows", folder, weights, {})
+    assert np.median(abs(fitted - exact)) < np.median(abs(scores(plan) - exact))
+
+
 def test_adapters_learn_and_classifiers_know_when(translator, bench_of):
     bench = bench_of(translator.bundle)
     rows = [bench.prompter.encode(Text(text)) for text in FRESH]
@@ -73,7 +90,7 @@ def test_adapters_learn_and_classifiers_know_when(translator, bench_of):
 
 
 def test_finetuning_changes_the_served_decoder_and_not_the_reference(exported, bench_of):
-    made = exported("llama", 300, finetune=True)
+    made = exported("llama", 300, finetune=True, without=())
     bench = bench_of(made.bundle)
     original, tuned = bench.specs["fp32"], bench.specs["finetuned.fp32"]
     assert original.vocabulary == tuned.vocabulary

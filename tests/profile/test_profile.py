@@ -1,4 +1,5 @@
 import json
+import shutil
 from collections import Counter
 from itertools import pairwise
 
@@ -16,6 +17,7 @@ from offramp.runtime.batches import PackedBatch
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.tokenizer import Tokenizer
 from tests import tiny
+from tests.test_formats import FORMATS
 
 TEXTS = tiny.texts(48, seed=21)
 RIVALS = [f"{p}, {how}" for p in ("fp32", "int8") for how in ("unsplit", "no exit taken")]
@@ -105,14 +107,15 @@ def test_time_is_put_down_to_the_part_that_took_it(classifier, data, monkeypatch
 
 
 @pytest.mark.usefixtures("no_footprint")
-@pytest.mark.parametrize("variant", ["translator", "gpt2"])
-def test_a_generator_has_times_for_its_tokens(variant, translator, plain, data):
-    bundle = (translator if variant == "translator" else plain(variant)).bundle
+@pytest.mark.parametrize("variant", ["translator", "6-drafts", "6-beams"])
+def test_a_generator_has_times_for_its_tokens(variant, translator, data, tmp_path):
+    stored = translator.bundle if variant == "translator" else FORMATS / variant / "bundle"
+    bundle = shutil.copytree(stored, tmp_path / "bundle")
     found = job.profile(bundle, data, {}, rows=8, repeats=1)
     assert [run.batch_size for run in found.runs] == [1, 8]
     for run in found.runs:
         assert all(timing.first_token_ms and timing.per_token_ms for timing in run.systems.values())
-        assert run.split_ms.keys() >= {"tokenization", "layer 1", "layer 4", "vocabulary", "Python"}
+        assert run.split_ms.keys() >= {"tokenization", "layer 1", "layer 2", "vocabulary", "Python"}
     assert "1st token" in describe_profile(found)
 
 
