@@ -1,5 +1,6 @@
 """Counts where a bundle's full model parts from transformers. See docs/benchmarks.md."""
 
+import math
 from itertools import islice
 from pathlib import Path
 
@@ -36,13 +37,21 @@ def main(bundle: Path, heldout: Path, count: int, batch_size: int) -> None:
             torch.nn.utils.rnn.pad_sequence(x, True, padding_side="left" if causal else "right")
             for x in (prompts, [torch.ones_like(prompt) for prompt in prompts])
         )
-        greedy = {"num_beams": 1, "do_sample": False, "max_new_tokens": info.max_new_tokens}
+        how = {
+            "num_beams": info.num_beams,
+            "do_sample": False,
+            "max_new_tokens": info.max_new_tokens,
+        }
         found = model.generate(
-            ids, attention_mask=mask, output_scores=True, return_dict_in_generate=True, **greedy
+            ids, attention_mask=mask, output_scores=True, return_dict_in_generate=True, **how
         )
-        for seat, theirs in enumerate(found.sequences[:, -len(found.scores) :].tolist()):
+        for seat, theirs in enumerate(found.sequences[:, ids.shape[1] if causal else 1 :].tolist()):
             steps = zip(results[start + seat].token_ids, theirs, found.scores, strict=False)
-            gaps += islice((float(s[seat, b] - s[seat, a]) for a, b, s in steps if a != b), 1)
+            # A search's scores are by beam, so none of its differences counts as a tie.
+            parted = (
+                math.inf if info.beams else s[seat, b] - s[seat, a] for a, b, s in steps if a != b
+            )
+            gaps += map(float, islice(parted, 1))
     tokens, ties = sum(len(result.token_ids) for result in results), sum(x < TIE for x in gaps)
     print(
         f"{info.source}: {len(rows)} rows, {tokens} tokens; {ties} rows part at a tie, "

@@ -24,9 +24,16 @@ TASKS = {
     "en-de": Task(
         "google-t5/t5-small",
         ("--tolerance", 0.05, "--prefix", "translate English to German: "),
-        ("wmt_en_de.train", 0, None),
-        ("wmt_en_de.heldout", 0, 1000),
+        ("wmt_en_de.train", 0, 3000),
+        ("wmt_en_de.heldout", 0, 500),
         scripts=(("race",), ("gains", "--rows", 24), ("same_tokens", "--rows", 128)),
+    ),
+    "beams": Task(
+        "google-t5/t5-small",
+        ("--tolerance", 0.05, "--beams", 4, "--prefix", "translate English to German: "),
+        ("wmt_en_de.train", 0, 1200),
+        ("wmt_en_de.heldout", 0, 200),
+        scripts=(("race", "--race", 1, 32, 4, "--race", 16, 64, 64), ("same_tokens", "--rows", 64)),
     ),
     "en-fr": Task(
         "google-t5/t5-small",
@@ -44,6 +51,7 @@ TASKS = {
         ("--tolerance", 0.1, "--prefix", "summarize: ", "--max-new-tokens", 128),
         ("cnn_dm", 0, 750),
         ("cnn_dm", 750, None),
+        scripts=(("race", "--race", 1, 32, 4), ("gains", "--rows", 24)),
     ),
     "answers": Task(
         "google/flan-t5-small",
@@ -59,12 +67,12 @@ TASKS = {
         ("ag_news", 2000, 2500),
         scripts=(("same_tokens", "--rows", 64),),
     ),
-    "chat": Task(
+    "rewrites": Task(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        ("--tolerance", 0.3, "--max-new-tokens", 24),
-        ("squad", 0, 90),
-        ("squad", 3500, 3532),
-        scripts=(("same_tokens", "--rows", 32),),
+        ("--tolerance", 0.2, "--max-new-tokens", 64, "--prefix", "Rewrite this paragraph:\n\n"),
+        ("ag_news", 0, 600),
+        ("ag_news", 2000, 2100),
+        scripts=(("race", "--race", 1, 16, 2), ("same_tokens", "--rows", 32)),
     ),
 }
 LONG_TEXTS = ("en-de", "continuations", "en-fr")

@@ -11,6 +11,7 @@ from offramp import OfframpError, api
 from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.generation import cache
+from offramp.runtime.generation.schema import Rules
 from offramp.runtime.inputs import Text
 from tests import tiny, tiny_generators
 
@@ -77,6 +78,19 @@ def test_in_8_bits_and_through_the_screen_a_search_ignores_its_batch(beamed, ben
     screened = bench.load(bench.policy(replace(ORIGINAL, screen=True))).run(rows, 4, 12)
     exact = bench.load(bench.reference).run(rows, 4, 12)
     assert sum(a.tokens == b.tokens for a, b in zip(screened, exact, strict=True)) >= 8
+
+
+def test_forbidden_tokens_take_none_of_the_screens_candidates(beamed, bench_of):
+    bench = bench_of(beamed)
+    rules = bench.info.rules.model_dump() | {"suppress_tokens": tuple(range(6, 128))}
+    bench.info = bench.bundle.info = bench.info.model_copy(update={"rules": Rules(**rules)})
+    rows = [bench.prompter.encode(Text(text)) for text in TEXTS]
+    exact, screened = (
+        [x.tokens for x in bench.load(bench.policy(Plan(screen=on, beams=2))).run(rows, 4, 6)]
+        for on in (False, True)
+    )
+    assert sum(a == b for a, b in zip(exact, screened, strict=True)) >= 9
+    assert max(map(max, screened)) < 6
 
 
 def test_streams_and_the_queue_give_the_winning_text(beamed):

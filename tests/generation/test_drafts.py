@@ -18,6 +18,7 @@ from offramp.cli import text_report
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.generation import cache
 from offramp.runtime.generation.copying import LONGEST_MATCH, Copier
+from offramp.runtime.generation.schema import Rules
 from offramp.runtime.inputs import Text
 from tests import tiny, tiny_generators
 
@@ -69,8 +70,7 @@ def test_in_8_bits_a_row_has_the_same_bits_in_any_batch(variant, plain, bench_of
 
 def test_a_draft_stays_within_the_models_positions(plain, bench_of):
     bench = bench_of(plain("gpt2").bundle)
-    bench.info = bench.info.model_copy(update={"rules": type(bench.info.rules)()})
-    bench.bundle.__dict__["info"] = bench.info
+    bench.info = bench.bundle.info = bench.info.model_copy(update={"rules": Rules()})  # no stop
     row = bench.prompter.encode(Text("kan " * 20))
     room = bench.info.positions - len(row.ids)
     (found,) = bench.load(bench.policy(DRAFTERS[-1])).run([row], 1, room)
@@ -90,7 +90,6 @@ def test_the_replay_counts_the_passes_that_decoding_takes(plain, bench_of):
     bench, lengths = bench_of(plain("t5").bundle), (1, 2, 3, 4, 5, 6)
     for text, row in zip(TEXTS, decoded(bench, Plan(copied=lengths), 4), strict=True):
         runs = drafting.copy_runs(bench.prompter.encode(Text(text)).ids, row.tokens)
-        # The replay also counts a last token that a copy got right, and that no pass followed.
         assert drafting.passes(runs, lengths) == len(row.tokens) - row.accepted
 
 

@@ -1,10 +1,13 @@
 """Continuous batching, and the prefix that all prompts share."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 import offramp
 from offramp.calibrate.plan import ORIGINAL, Plan
+from offramp.runtime.batching.generator import GeneratorScheduler
 from offramp.runtime.generation import packed
 from offramp.runtime.generation.batch import Batch
 from offramp.runtime.inputs import Text
@@ -42,6 +45,39 @@ def test_a_row_that_is_not_finite_spoils_no_later_row_of_its_seat(plain, bench_o
     found = decoder.run(rows, 4, 12)
     assert sum(row.failed for row in found) == 1
     assert all(a.failed or a.tokens == b.tokens for a, b in zip(found, wanted, strict=True))
+
+
+def queue(bench, size):
+    scheduler = GeneratorScheduler(bench.pipeline(bench.policy(ORIGINAL)), size)
+
+    def step(text, limit):
+        row = bench.prompter.encode(Text(text))
+        request = Mock(encoded=row, max_new_tokens=limit, on_piece=None)
+        request.wanted = lambda: not request.answer.called
+        scheduler.step([request] if scheduler.room(1) else [])
+        return request
+
+    return scheduler, step
+
+
+def test_a_stream_of_one_token_requests_holds_up_no_text(plain, bench_of):
+    bench = bench_of(plain("llama").bundle)
+    _, step = queue(bench, 4)
+    first = step(TEXTS[0], 8)
+    assert not first.answer.called
+    assert all(step(text, 1).answer.called for text in TEXTS[:7])
+    assert first.answer.called
+
+
+def test_batches_that_long_inputs_made_narrow_give_way_to_a_wide_one(plain, bench_of, monkeypatch):
+    monkeypatch.setattr(packed, "MAX_BATCH_TOKENS", 100)
+    bench = bench_of(plain("llama").bundle)
+    scheduler, step = queue(bench, 8)
+    widths = []
+    for text in ["kan " * 50] * 3 + ["kan lora"] * 60:
+        step(text, 12)
+        widths += [len(batch.writings) for batch in scheduler._batches]
+    assert widths[0] <= 2 < max(widths)
 
 
 def test_the_template_and_the_prefix_are_computed_once(exported, monkeypatch):

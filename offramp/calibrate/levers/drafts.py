@@ -19,7 +19,8 @@ def propose(found: list[Estimate], tune: GeneratorTrials, power: Power) -> list[
     runs = [drafting.copy_runs(row.ids, decoded.tokens) for row, decoded in texts]
     lengths = drafting.copy_lengths(runs, tune.least_gain)
     best = _fastest(base, [replace(base.plan, copied=each) for each in lengths], tune)
-    if bench.heads["fp32"]:
+    # A fine-tuned decoder's heads come with that decoder, which `--without exits` declines.
+    if bench.heads["fp32"] and not (bench.info.finetuned and "exits" in tune.settings.without):
         head = drafting.best_head(*tune.heads(base.plan), bench.info.num_layers, tune.least_gain)
         from_head = _fastest(best, [replace(best.plan, drafter=head)] if head else [], tune)
         if not bench.info.finetuned:

@@ -36,12 +36,10 @@ def choose(g: Graph, features: str, spec: GeneratorSpec, how: Choosing, gap: boo
         scores = g.op("LogSoftmax", scores) if beams else scores
     else:
         rough = dense(g, dense(g, features, screen.reduce), screen.expand)
-        # A token that a rule forbids still takes its share of a beam's probability.
-        rough = rough if beams else ruled(g, rough, rules, size, among)
         count = min(size, max(screen.candidates, 4 * wanted))
-        ids = _highest(g, rough, size, count)
+        ids = _highest(g, ruled(g, rough, rules, size, among), count)
         scores = _some_scores(g, features, spec.vocabulary, ids)
-        if beams:  # the screen says what share the candidates have together
+        if beams:  # the screen says what share the candidates have, of forbidden tokens too
             # A sum and a logarithm would round by the number of rows.
             share = g.op("Sub", among(g.op("LogSoftmax", rough)), g.op("LogSoftmax", among(rough)))
             scores = g.op("Add", g.op("LogSoftmax", scores), share)
@@ -56,7 +54,7 @@ def choose(g: Graph, features: str, spec: GeneratorSpec, how: Choosing, gap: boo
         output_gap(g, scores)
 
 
-def _highest(g: Graph, scores: str, size: int, count: int) -> str:
+def _highest(g: Graph, scores: str, count: int) -> str:
     """[rows, count]: the tokens with the highest scores, in any order."""
     return g.ops("TopK", scores, g.constant([count]), outputs=2, sorted=0)[1]
 

@@ -36,6 +36,7 @@ class GeneratorScheduler:
         self._batches: list[Batch] = []
         self._replies: dict[Writing, _Reply] = {}
         self._waiting: list[Writing] = []  # for a place, in their order of arrival
+        self._draining: Batch | None = None  # it takes no newcomers
 
     def room(self, queued: int) -> int:
         if self._decoder.runner.ragged:
@@ -70,16 +71,22 @@ class GeneratorScheduler:
             if not batch.writings:
                 self._batches.remove(batch)
                 batch.close()
+                self._draining = None if batch is self._draining else self._draining
 
     def _seat(self) -> None:
         runner = self._decoder.runner
         for batch in self._batches:
-            del self._waiting[: batch.admit(self._waiting, self._size)]
+            if batch is not self._draining:
+                del self._waiting[: batch.admit(self._waiting, self._size)]
         while self._waiting and len(self._batches) < MOST_BATCHES:
             groups = runner.groups([each.row for each in self._waiting], self._size)
             seated = [self._waiting[i] for i in next(group for group in groups if 0 in group)]
             self._batches.append(runner.call(partial(self._decoder.batch, seated)))
             self._waiting = [each for each in self._waiting if each not in seated]
+        if (
+            self._waiting
+        ):  # a batch that once had a long input has few places for as long as it runs
+            self._draining = self._batches[0]
 
 
 class _Reply:

@@ -63,21 +63,23 @@ class Batch:
             self._ragged.release(place)
 
     def step(self) -> list[Arrays]:
-        """Reads the newcomers' prompts, or else takes every text further.
+        """Reads the newcomers' prompts. If any text had begun before, it takes them all further.
 
         Returns the outputs of each stage that ran, where tokens may exit.
         """
-        outputs: list[Arrays] = []
-        if self._unread:
-            places, self._unread = self._unread, []
-            for part in self._read_together(places):
-                for place, first in self._read(part).items():
-                    self._begin(place, first)
-        else:
-            outputs = self._advance()
+        places, self._unread = self._unread, []
+        begun = len(self.writings) > len(places)
+        for part in self._read_together(places) if places else ():
+            for place, first in self._read(part).items():
+                self._begin(place, first)
+        self._drop_ended()
+        outputs = self._advance() if begun else []
+        self._drop_ended()
+        return outputs
+
+    def _drop_ended(self) -> None:
         for place in [place for place, each in self.writings.items() if each.ended]:
             self.drop(place)
-        return outputs
 
     def _advance(self) -> list[Arrays]:
         seats, writings = list(self.writings), self.writings.values()

@@ -31,11 +31,13 @@ class PackedDecoding:
     ) -> None:
         self.info, self.policy, self.ragged = info, policy, policy.ragged
         self.engines = {name: open_graph(name) for name in policy.graphs}
+        # Beams share an encoder's states, and each has its own copy of a prompt.
+        self.most_tokens = MAX_BATCH_TOKENS // (1 if policy.encoder else policy.beams)
         # The tokens that open every prompt, with each stage's keys and values for them.
         self.prefix: tuple[list[int], list[Array]] = [], []
 
     def groups(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]:
-        return by_length(rows, batch_size, MAX_BATCH_TOKENS)
+        return by_length(rows, batch_size, self.most_tokens)
 
     def call(self, work: Callable[[], T]) -> T:
         return work()
@@ -67,7 +69,7 @@ class PackedSeats:
 
     def holds(self, place: int, length: int) -> bool:
         places, longest = max(self._most_places, place + 1), max(self._longest, length)
-        return places * longest <= max(MAX_BATCH_TOKENS, self._most_places * self._longest)
+        return places * longest <= max(self._owner.most_tokens, self._most_places * self._longest)
 
     def admit(self, places: list[int], rows: list[Tokens], coming: Sequence[Tokens] = ()) -> None:
         self._taken.update(places)
