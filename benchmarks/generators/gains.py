@@ -1,17 +1,15 @@
 """Splits a generator's gain by lever. See docs/benchmarks.md."""
 
-import shutil
-import tempfile
 from itertools import islice
 from pathlib import Path
 
 import click
+from generators.scratch import workbench
 
 from offramp.calibrate.calibration import by_lever
 from offramp.calibrate.generation.timing import Stopwatch
-from offramp.calibrate.generation.workbench import Workbench, plan_of
+from offramp.calibrate.generation.workbench import plan_of
 from offramp.calibrate.plan import ORIGINAL
-from offramp.calibrate.settings import Settings
 from offramp.data.rows import read_rows
 from offramp.runtime.bundle import open_bundle
 
@@ -24,9 +22,7 @@ from offramp.runtime.bundle import open_bundle
 def main(bundle: Path, heldout: Path, count: int, threads: int) -> None:
     opened = open_bundle(bundle)
     served = plan_of(opened.target("cpu")[0], opened.info)
-    with tempfile.TemporaryDirectory() as folder:  # trial graphs are written into the bundle
-        copy = open_bundle(shutil.copytree(bundle, Path(folder) / "bundle"))
-        bench = Workbench(copy, Settings(threads=threads))
+    with workbench(bundle, threads=threads) as bench:
         rows = [bench.prompter.encode(row.input) for row in islice(read_rows(heldout, {}), count)]
         watch = Stopwatch(bench, rows, bench.decode(served, rows, "Decoding"), tokens=10**9)
         for plan, ms in watch.times([ORIGINAL, *by_lever(served).values()], "Timing").items():

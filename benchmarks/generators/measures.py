@@ -1,17 +1,17 @@
-"""CALM's comparison on one bundle: each confidence measure, a static exit and the oracle.
+"""CALM's table for one bundle: each confidence measure, a static exit and the oracle.
 
-Every exit is live, as in the paper. See docs/benchmarks.md.
+Thresholds are tested from the highest down, as in the paper. See docs/benchmarks.md.
 """
 
-import shutil
-import tempfile
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import islice, takewhile
 from pathlib import Path
 
 import click
 import figures
 import numpy as np
+from generators.scratch import workbench
 
 from offramp.calibrate.generation import replay
 from offramp.calibrate.generation.evaluate import quality
@@ -22,77 +22,116 @@ from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.pvalues import p_value, passes
 from offramp.calibrate.settings import Settings
 from offramp.data.labels import references_of
-from offramp.data.rows import read_rows
-from offramp.runtime.bundle import open_bundle
+from offramp.data.rows import Row, read_rows
+from offramp.runtime.engine import Array
 from offramp.runtime.generation.distances import DISTANCES
 from offramp.runtime.generation.schema import MEASURES
+from offramp.runtime.loop import NEVER
+from offramp.runtime.tokenizer import Tokens
 
-GRID = (0.99, *(step / 20 for step in range(19, 0, -1)))
+GRID = (0.99, 0.97, 0.95, *(step / 10 for step in range(9, 0, -1)))
 ALWAYS = -1.0  # below every classifier's confidence
+TIMED_TOKENS = 1500
+
+Paths = dict[str, list[Plan]]  # by name, the safest plan first
 
 
 @click.command(help=__doc__)
 @click.argument("bundle", type=Path)
-@click.option("--heldout", type=Path, required=True, help="Shuffled rows: calibration, then test.")
-@click.option("--rows", "count", default=200, help="For each of the two.")
-@click.option("--tolerance", default=0.25)
+@click.option("--heldout", type=Path, required=True, help="Shuffled: tune, calibration and test.")
+@click.option("--rows", "counts", default=(50, 200, 150), type=(int, int, int), help="Of each.")
+@click.option("--tolerance", "tolerances", default=(0.05, 0.1, 0.25), multiple=True)
+@click.option("--precision", default="int8-rows")
 @click.option("--threads", default=2)
-def main(bundle: Path, heldout: Path, count: int, tolerance: float, threads: int) -> None:
-    with tempfile.TemporaryDirectory() as folder:  # trial graphs are written into the bundle
-        copy = open_bundle(shutil.copytree(bundle, Path(folder) / "bundle"))
-        compare(Workbench(copy, Settings(tolerance=tolerance, threads=threads)), heldout, count)
+def main(
+    bundle: Path,
+    heldout: Path,
+    counts: tuple[int, int, int],
+    tolerances: tuple[float, ...],
+    precision: str,
+    threads: int,
+) -> None:
+    rows = read_rows(heldout, {})
+    tune, calibration, test = (list(islice(rows, count)) for count in counts)
+    with workbench(bundle, threads=threads) as bench:
+        of_encoder = precision if bench.specs["fp32"].encoder else "fp32"
+        base = Plan(precision, encoder_precision=of_encoder, screen=True)
+        paths, losses = paths_from(base, bench, tune), judge(bench, calibration)
+        # A fine-tuned decoder drifts from the original, even where no token leaves.
+        whole = base.with_exits({max(bench.heads["fp32"]): NEVER}, "classifier")
+        chosen = {"the original": ORIGINAL, "no exits": base, "no exit taken": whole}
+        for tolerance in tolerances:
+            for name, path in paths.items():
+                chosen[f"{tolerance}, {name}"] = last_to_pass(path, losses, tolerance)
+        print_table(bench, chosen, base, test)
 
 
-def compare(bench: Workbench, heldout: Path, count: int) -> None:
-    settings, depths = bench.settings, tuple(bench.heads["fp32"])
-    rows = list(islice(read_rows(heldout, {}), 2 * count))
-    tokens = [bench.prompter.encode(row.input) for row in rows]
-    calibration, test = tokens[:count], tokens[count:]
-    originals = [bench.decode(ORIGINAL, part, "The original") for part in (calibration, test)]
-    judges = [Judge(DISTANCES["rouge-l"], bench.texts(decoded)) for decoded in originals]
+def paths_from(base: Plan, bench: Workbench, rows: Sequence[Row]) -> Paths:
+    """With all exits live, as in the paper, and with those that save most on these rows."""
+    depths, tokens = tuple(bench.heads["fp32"]), encoded(bench, rows)
+    paths = {m: [base.with_exits(dict.fromkeys(depths, x), m) for x in GRID] for m in MEASURES}
+    paths["static"] = [base.with_exits({d: ALWAYS}, "classifier") for d in reversed(depths)]
+    costs = Stopwatch(bench, tokens, bench.original(tokens, "The original")).costs(base, depths)
+    trace = replay.record(bench, base, depths, tokens)
+    for measure in ("softmax", "classifier"):
+        fastest = {}
+        for option in sorted(
+            replay.options(trace, base, measure, [None], costs, bench.info), key=lambda x: -x.time
+        ):
+            fastest[option.plan.exits[0][1]] = option.plan
+        paths[f"{measure}, few exits"] = [fastest[threshold] for threshold in GRID]
+    return paths
 
-    def last_to_pass(path: Iterable[Plan]) -> Plan | None:
-        passed = None
-        for plan in path:
-            losses = judges[0].losses(bench.texts(bench.decode(plan, calibration, "Testing")))
-            if not passes(
-                p_value("betting", losses, settings.epsilon, settings.delta), settings.delta
-            ):
-                break
-            passed = plan
-        return passed
 
-    base = Plan(
-        "int8", encoder_precision="int8" if bench.specs["fp32"].encoder else "fp32", screen=True
-    )
-    chosen = {"no exits": base}
-    for measure in MEASURES:
-        path = (base.with_exits(dict.fromkeys(depths, x), measure) for x in GRID)
-        chosen[measure] = last_to_pass(path)
-    chosen["static"] = last_to_pass(
-        base.with_exits({d: ALWAYS}, "classifier") for d in reversed(depths)
-    )
+def encoded(bench: Workbench, rows: Sequence[Row]) -> list[Tokens]:
+    return [bench.prompter.encode(row.input) for row in rows]
 
-    ms = Stopwatch(bench, test, originals[1], 1000).times(
-        [c for c in chosen.values() if c], "Timing"
-    )
-    references = [references_of(row) for row in rows[count:]]
-    print(f"The original's BLEU: {quality(bench.texts(originals[1]), references)['bleu']:.1f}\n")
+
+def judge(bench: Workbench, rows: Sequence[Row]) -> Callable[[Plan], Array]:
+    tokens = encoded(bench, rows)
+    against = Judge(DISTANCES["rouge-l"], bench.texts(bench.original(tokens, "The original")))
+    return cache(lambda plan: against.losses(bench.texts(bench.decode(plan, tokens, "Testing"))))
+
+
+def last_to_pass(
+    path: list[Plan], losses: Callable[[Plan], Array], tolerance: float
+) -> Plan | None:
+    test = Settings(tolerance=tolerance)
+
+    def passed(plan: Plan) -> bool:
+        return passes(p_value("betting", losses(plan), test.epsilon, test.delta), test.delta)
+
+    return [None, *takewhile(passed, path)][-1]
+
+
+def print_table(
+    bench: Workbench, chosen: dict[str, Plan | None], base: Plan, rows: Sequence[Row]
+) -> None:
+    tokens, references = encoded(bench, rows), list(map(references_of, rows))
+    plans = list(dict.fromkeys(filter(None, chosen.values())))
+    decoded = {plan: bench.decode(plan, tokens, "Judging") for plan in plans}
+    against = Judge(DISTANCES["rouge-l"], bench.texts(decoded[ORIGINAL]))
+    ms = Stopwatch(bench, tokens, decoded[ORIGINAL], TIMED_TOKENS).times(plans, "Timing")
     lines = []
     for name, plan in chosen.items():
         if plan is None:
-            lines.append([name, "none passes", *[None] * 4])
+            lines.append([name, "none passes", *[None] * 7])
             continue
-        decoded = bench.decode(plan, test, "Judging")
-        texts, layers = bench.texts(decoded), np.concatenate([d.depths for d in decoded]).mean()
-        threshold = plan.exits[0][1] if name in MEASURES else None
-        scores = judges[1].losses(texts).mean(), quality(texts, references)["bleu"]
-        lines.append([name, threshold, layers, ms[plan], *scores])
-    wrong = replay.record(bench, base, depths, test).wrong
+        texts, threshold = bench.texts(decoded[plan]), plan.exits and plan.exits[0][1]
+        scores, layers = (
+            quality(texts, references),
+            np.concatenate([x.depths for x in decoded[plan]]),
+        )
+        line = [name, ", ".join(map(str, plan.depths)), threshold if threshold in GRID else None]
+        line += [layers.mean(), ms[plan], ms[base] / ms[plan], against.losses(texts).mean()]
+        lines.append([*line, scores["rouge-l"], scores["bleu"]])
+    depths = tuple(bench.heads["fp32"])
+    wrong = replay.record(bench, base, depths, tokens).wrong
     first_right = np.where(wrong, bench.info.num_layers, depths).min(1)
-    columns = {"threshold": "{}", "layers": "{:.2f}", "ms a token": "{:.2f}"}
-    columns |= {"distance": "{:.3f}", "BLEU": "{:.1f}"}
-    figures.table("Measure", columns, [*lines, ["oracle", None, first_right.mean(), *[None] * 3]])
+    lines.append(["oracle", None, None, first_right.mean(), *[None] * 5])
+    columns = {"exits": "{}", "threshold": "{}", "layers": "{:.2f}", "ms a token": "{:.2f}"}
+    columns |= {"gain": "{:.2f}x", "distance": "{:.3f}", "ROUGE-L": "{:.1f}", "BLEU": "{:.1f}"}
+    figures.table(f"Exits of {bench.info.source}", columns, lines)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,20 @@
+"""A bundle to try plans on."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from offramp.calibrate.generation.workbench import Workbench
+from offramp.calibrate.settings import Settings
+from offramp.runtime.bundle import open_bundle
+
+
+@contextmanager
+def workbench(bundle: Path, **settings: Any) -> Iterator[Workbench]:
+    """On a copy, since trial graphs are written into the bundle."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = open_bundle(shutil.copytree(bundle, Path(folder) / "bundle"))
+        yield Workbench(copy, Settings(**settings))
