@@ -49,8 +49,9 @@ TASKS = {
     "summaries": Task(
         "google-t5/t5-small",
         ("--tolerance", 0.1, "--prefix", "summarize: ", "--max-new-tokens", 128),
-        ("cnn_dm", 0, 750),
-        ("cnn_dm", 750, None),
+        ("cnn_dm", 0, 300),
+        ("cnn_dm", 850, None),
+        ("cnn_dm", 300, 850),
         scripts=(("race", "--race", 1, 32, 4), ("gains", "--rows", 24)),
     ),
     "answers": Task(

@@ -13,6 +13,7 @@ from offramp.graphs.ops import ZERO
 PAIR_LEVELS = 127
 STRENGTHS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 MOST_RAISED = 2.0  # a channel that is quiet in the sample need not be so in other rows
+SILENT = 1e-5  # of the mean square: the least that a channel is taken to have
 MOST_COARSER = 3.5  # a fixed step may be, than the median token's own
 DAMPING = 0.1  # of the mean variance, so that directions which the sample lacks still count
 BLOCK = 64  # inputs whose corrections are made in one product
@@ -48,6 +49,13 @@ def smoothed(x: Tensor, weight: Tensor) -> Steps:
     fixed = _alike(x * factors[0])
     factor = min(factors, key=lambda each: _error(x * each, weight / each[:, None], fixed))
     return Steps(factor, _step(x * factor) if fixed else None)
+
+
+def balanced(x: Tensor, weight: Tensor) -> Tensor:
+    """The factor that gives each input the size of its weights. For tokens with their own steps."""
+    inputs, weights = x.square().mean(0) + 1e-24, weight.square().mean(1) + 1e-24
+    factor = (weights / inputs.clamp(min=SILENT * float(inputs.mean()))) ** 0.25
+    return (factor / factor.median()).clamp(max=MOST_RAISED**2)
 
 
 @small_steps()

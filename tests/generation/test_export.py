@@ -65,18 +65,28 @@ def test_a_long_contexts_default_limit_goes_by_the_rows(words, limit, tmp_path):
     )
 
 
-@pytest.mark.parametrize("variant", ["t5", "llama"])
-def test_int8_rows_errs_less_for_being_fitted_to_its_inputs(variant, plain, bench_of):
+# Random weights give a fit little to find. So most cases show only that the means and the factors,
+# which go into norms and biases, add up to the same map.
+@pytest.mark.parametrize(
+    ("variant", "precision", "most"),
+    [
+        ("t5", "int8-rows", 1),
+        ("llama", "int8-rows", 1),
+        *((variant, "int8-rows", 1.5) for variant in ("bart", "gpt2")),
+        *((variant, "int8", 1.5) for variant in ("t5", "llama", "bart", "gpt2")),
+    ],
+)
+def test_fitted_8_bits_against_plain_rounding(variant, precision, most, plain, bench_of):
     bench = bench_of(plain(variant).bundle)
     folder, rows = bench.bundle.folder, [bench.prompter.encode(Text(text)) for text in FRESH]
 
     def scores(plan):
         return np.array([x.scores[0] for x in bench.load(bench.policy(plan)).run(rows, 32, 1)])
 
-    plan, exact = Plan("int8-rows", encoder_precision="int8-rows"), scores(ORIGINAL)
+    plan, exact = Plan(precision, encoder_precision=precision), scores(ORIGINAL)
     fitted, weights = scores(plan), WeightStore(folder, "unfitted")
-    bench.specs["int8-rows"] = quantize(bench.specs["fp32"], "int8-rows", folder, weights, {})
-    assert np.median(abs(fitted - exact)) < np.median(abs(scores(plan) - exact))
+    bench.specs[precision] = quantize(bench.specs["fp32"], precision, folder, weights, {})
+    assert np.median(abs(fitted - exact)) < most * np.median(abs(scores(plan) - exact))
 
 
 def test_adapters_learn_and_classifiers_know_when(translator, bench_of):

@@ -1,5 +1,6 @@
 """Drafts: guessed tokens, which one pass checks. They cost no budget, so the clock chooses."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from offramp.calibrate.generation import drafting
@@ -11,26 +12,45 @@ from offramp.calibrate.power import Power
 
 
 def propose(found: list[Estimate], tune: GeneratorTrials, power: Power) -> list[Estimate]:
-    """They are chosen on one plan, and then replace every greedy plan that they make faster."""
+    """Each decoder chooses its own, since an extra token costs more in some than in others.
+
+    They then replace every greedy plan with that decoder.
+    """
     bench, base = tune.bench, greedy_base(found, tune, power)
     if base is None or not bench.backend.on_host:
         return found
     texts = zip(tune.items, tune.originals(), strict=True)
     runs = [drafting.copy_runs(row.ids, decoded.tokens) for row, decoded in texts]
-    lengths = drafting.copy_lengths(runs, tune.least_gain)
-    best = _fastest(base, [replace(base.plan, copied=each) for each in lengths], tune)
+    lengths, head = drafting.copy_lengths(runs, tune.least_gain), None
     # A fine-tuned decoder's heads come with that decoder, which `--without exits` declines.
     if bench.heads["fp32"] and not (bench.info.finetuned and "exits" in tune.settings.without):
         head = drafting.best_head(*tune.heads(base.plan), bench.info.num_layers, tune.least_gain)
+
+    drafted, added = dict[Estimate, Estimate](), []
+    for first, *others in _by_decoder(found, tune):
+        if drafted and first.plan.precision == "fp32":  # a fallback, and slow to time
+            lengths = [x.plan.copied for x in drafted.values() if x.plan.copied][-1:]
+        best = _fastest(first, [replace(first.plan, copied=each) for each in lengths], tune)
         from_head = _fastest(best, [replace(best.plan, drafter=head)] if head else [], tune)
         if not bench.info.finetuned:
             best = from_head
         elif from_head != best:  # it serves the fine-tuned decoder, which has its own loss
-            found = [*found, from_head._replace(loss=tune.loss(from_head.plan))]
-    if best == base:
-        return found
-    kept = [_drafted(each, best, base, tune) for each in found]
-    return kept + [each for each in found if each.plan == ORIGINAL and each not in kept]
+            added.append(from_head._replace(loss=tune.loss(from_head.plan)))
+        for each in (first, *others) if best != first else ():
+            plan = replace(each.plan, copied=best.plan.copied, drafter=best.plan.drafter)
+            drafted[each] = Estimate(plan, each.loss, each.time - (first.time - best.time))
+    original = [each for each in drafted if each.plan == ORIGINAL]
+    return [drafted.get(each, each) for each in found] + added + original
+
+
+def _by_decoder(found: list[Estimate], tune: GeneratorTrials) -> list[list[Estimate]]:
+    """The plans that could draft, the fastest first. In a list they differ in the encoder alone."""
+    groups = defaultdict(list)
+    for each in sorted(found, key=lambda each: each.time):
+        plan = each.plan
+        if not plan.exits and tune.bench.is_greedy(plan) and each.loss <= tune.settings.tolerance:
+            groups[plan.precision, plan.screen].append(each)
+    return list(groups.values())
 
 
 def _fastest(rival: Estimate, plans: list[Plan], tune: GeneratorTrials) -> Estimate:
@@ -43,20 +63,3 @@ def _fastest(rival: Estimate, plans: list[Plan], tune: GeneratorTrials) -> Estim
     if ms[plan] * tune.least_gain > ms[rival.plan]:
         return rival
     return Estimate(plan, rival.loss, rival.time * ms[plan] / ms[rival.plan])
-
-
-def _drafted(each: Estimate, best: Estimate, base: Estimate, tune: GeneratorTrials) -> Estimate:
-    own = each.plan
-    if (
-        own.exits
-        or own.drafter
-        or not tune.bench.is_greedy(own)
-        or each.loss > tune.settings.tolerance
-    ):
-        return each
-    plan = replace(own, copied=best.plan.copied, drafter=best.plan.drafter)
-    if (own.precision, own.screen) == (base.plan.precision, base.plan.screen):
-        time = each.time - (base.time - best.time)  # they differ in the encoder alone
-    else:
-        time = tune.time(plan, each)
-    return Estimate(plan, each.loss, time) if 0 < time < each.time else each

@@ -19,6 +19,7 @@ LADDER = (
     ("int8", "int8-rows"),
     ("int8-rows", "int8-rows"),
 )
+LEVEL = 0.9  # of the last rung's speed is enough for `int8-rows`, which gains more from drafts
 
 
 def for_encoder(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[Estimate]:
@@ -42,7 +43,8 @@ def for_generator(found: list[Estimate], tune: GeneratorTrials, power: Power) ->
             plan = replace(base.plan, precision=of_decoder, encoder_precision=of_encoder)
             if plan.number_format not in settings.precisions or rival.loss > settings.tolerance:
                 continue
-            if (time := tune.time(plan, rival)) * tune.least_gain <= rival.time or not own:
+            needed = LEVEL if of_decoder == "int8-rows" else tune.least_gain
+            if (time := tune.time(plan, rival)) * needed <= rival.time or not own:
                 own.append(rival := Estimate(plan, tune.loss(plan), time))
         kept += own
     return kept

@@ -22,6 +22,9 @@ from offramp.runtime.tokenizer import Tokens
 
 # The first of these to be reached ends the decoding. The work is 150,000 tokens of t5-small.
 MOST_FLOPS = 1.8e13
+LONG_MINUTES = (
+    15  # a longer fine-tuning gets more of that work, or it would learn its rows by heart
+)
 MOST_STATE_BYTES = 1 << 30
 MOST_TOKENS = 200_000
 CHUNK, BATCH_SIZE = 128, 32
@@ -47,6 +50,10 @@ class Examples:
     def seen(self) -> int:
         return int(self.starts[self.seen_rows])
 
+    @property
+    def learnable(self) -> bool:
+        return 0 < self.seen < len(self.tokens)
+
 
 def unit(states: Tensor) -> Tensor:
     """Scaled to a root mean square of 1."""
@@ -54,10 +61,16 @@ def unit(states: Tensor) -> Tensor:
 
 
 def make_examples(
-    spec: GeneratorSpec, layers: Decoder, prompter: Prompter, splits: Splits, depths: Sequence[int]
+    spec: GeneratorSpec,
+    layers: Decoder,
+    prompter: Prompter,
+    splits: Splits,
+    depths: Sequence[int],
+    finetune_minutes: float,
 ) -> Examples:
     """The fit rows come shuffled, and as many are used as the budgets allow."""
     most_tokens = min(MOST_TOKENS, MOST_STATE_BYTES // (2 * spec.decoder.width * (len(depths) + 2)))
+    most_flops = MOST_FLOPS * max(1, finetune_minutes / LONG_MINUTES)
     pairs: list[Pair] = []
     parts: list[list[Tensor]] = []
     began, flops, tokens_written, spent = perf_counter(), 0.0, 0, 0.0
@@ -71,7 +84,7 @@ def make_examples(
             sizes = np.array([[len(row.ids) for row in rows], list(map(len, outputs))])
             flops += original_flops(spec, *sizes)
             tokens_written += sizes[1].sum()
-            spent = max(flops / MOST_FLOPS, tokens_written / most_tokens)
+            spent = max(flops / most_flops, tokens_written / most_tokens)
             progress.total = min(len(splits.fit), CHUNK * int(np.ceil(len(pairs) / spent / CHUNK)))
             progress.update(len(rows))
             if len(pairs) == len(rows):  # training takes about as long as this decoding

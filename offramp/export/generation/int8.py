@@ -1,16 +1,18 @@
-"""A generator's maps in `int8-rows`, fitted to what they read on the user's rows."""
+"""A generator's maps in 8 bits, fitted to what they read on the user's rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from offramp.export.generation.forcing import Pair, forced
-from offramp.export.rounding import Steps, plain, rounded, smoothed
-from offramp.graphs.generation.spec import Dense, GeneratorSpec
+from offramp.export.rounding import Steps, balanced, rounded, smoothed
+from offramp.graphs.generation.quantize import ROUNDINGS, Fitted, in_blocks
+from offramp.graphs.generation.spec import Dense, GeneratorSpec, Stack
+from offramp.graphs.ops import ACTIVATIONS
 from offramp.graphs.weights import WeightStore, read_weight
 from offramp.progress import bar
 
@@ -29,47 +31,89 @@ class Reading(NamedTuple):
     pairs: Sequence[Pair]
 
 
-def fit_rows(
+class Input(NamedTuple):
+    """What a map reads."""
+
+    kind: Literal["normed", "attended", "activated", "bounded"]  # the last must keep its bound
+    many_tokens: bool  # in every pass, so that finding each one's own step costs little
+
+
+def fit_int8(
     spec: GeneratorSpec,
     reading: Reading,
     folder: Path,
     weights: WeightStore,
-    known: Mapping[Dense, Dense],
-) -> dict[Dense, Dense]:
-    """By the fp32 map: the `known` ones, and the rest of the spec's."""
-    kinds, found = {x: kind for x, kind in _maps(spec) if x not in known}, dict(known)
-    samples = _samples(list(kinds), reading)
-    with bar("Fitting int8 weights", len(kinds), "map") as progress:
-        for exact, kind in kinds.items():
+    known: Mapping[str, Fitted],
+) -> dict[str, Fitted]:
+    """By precision: the `known` maps, and the rest of the spec's."""
+    found = {precision: dict(known.get(precision, {})) for precision in ROUNDINGS}
+    inputs = {x: read for x, read in _maps(spec) if x not in found["int8"]}
+    samples = _samples(list(inputs), reading)
+    with bar("Fitting int8 weights", len(inputs), "map") as progress:
+        for exact, read in inputs.items():
             x = torch.cat(samples.pop(exact)).float()
-            weight, stored = torch.from_numpy(read_weight(folder, exact.weight)), None
-            factor, step = Steps(None, None)
-            if kind != "activated":
-                factor, step = smoothed(x, weight) if kind == "normed" else plain(x)
-            if factor is not None:
-                x, weight, stored = (
-                    x * factor,
-                    weight / factor[:, None],
-                    weights.add(factor.numpy()),
-                )
-            levels, scale, _ = rounded(x, weight, shifts=False)
-            fields = {"weight": weights.add(levels.numpy()), "scale": weights.add(scale.numpy())}
-            found[exact] = exact.model_copy(update=fields | {"factor": stored, "step": step})
-            progress.update()
-    return found
-
-
-def _maps(spec: GeneratorSpec) -> Iterator[tuple[Dense, str]]:
-    """With the `Kind` of each one's input."""
-    for block in (*(spec.encoder.blocks if spec.encoder else ()), *spec.decoder.blocks):
-        yield from ((block.attention.query_key_value, "normed"), (block.attention.output, "plain"))
-        if cross := block.cross:
-            yield from (
-                (cross.query, "normed"),
-                (cross.key_value, "normed"),
-                (cross.output, "plain"),
+            weight, bias = (
+                None if each is None else torch.from_numpy(read_weight(folder, each))
+                for each in (exact.weight, exact.bias)
             )
-        yield from ((block.feed_forward.up, "normed"), (block.feed_forward.down, "activated"))
+            assert weight is not None
+            for precision, own in found.items():
+                own[exact] = _fitted(x, weight, bias, read, precision == "int8-rows", weights)
+            progress.update()
+    return dict(found)
+
+
+def _fitted(
+    x: Tensor, weight: Tensor, bias: Tensor | None, read: Input, by_rows: bool, store: WeightStore
+) -> Dense:
+    """Inputs give their mean to the bias, and share their size with the weights."""
+    mean, steps = None, Steps(None, None)
+    if read.kind == "normed" or (read.kind == "attended" and by_rows):
+        mean = x.mean(0)
+        x, bias = x - mean, mean @ weight + (0 if bias is None else bias)
+        may_fix = by_rows and not read.many_tokens
+        steps = smoothed(x, weight) if may_fix else Steps(balanced(x, weight), None)
+    elif read.kind == "activated":
+        steps = Steps(balanced(x, weight), None)
+    shift = None
+    if (factor := steps.factor) is not None:
+        x, weight = x * factor, weight / factor[:, None]
+        shift = None if mean is None else -mean * factor
+    if by_rows:
+        return in_rows(x, weight, store, steps.step, bias=bias, factor=factor, shift=shift)
+    dense = in_blocks(weight.T.numpy(), store)
+    return dense.model_copy(update=_stored(store, bias=bias, factor=factor, shift=shift))
+
+
+def in_rows(
+    x: Tensor, weight: Tensor, store: WeightStore, step: float | None, **vectors: Tensor | None
+) -> Dense:
+    """A map in `int8-rows`, for inputs like `x`."""
+    (inputs, outputs), (levels, scale, _) = weight.shape, rounded(x, weight, shifts=False)
+    arrays = _stored(store, weight=levels, scale=scale, **vectors)
+    return Dense(inputs=inputs, outputs=outputs, step=step, **arrays)
+
+
+def _stored(store: WeightStore, **tensors: Tensor | None) -> dict[str, Any]:
+    return {name: store.add(x.numpy()) for name, x in tensors.items() if x is not None}
+
+
+def _maps(spec: GeneratorSpec) -> Iterator[tuple[Dense, Input]]:
+    if spec.encoder:
+        yield from _maps_of(spec.encoder, many_tokens=True)
+    yield from _maps_of(spec.decoder, many_tokens=False)
+
+
+def _maps_of(stack: Stack, many_tokens: bool) -> Iterator[tuple[Dense, Input]]:
+    normed, attended = Input("normed", many_tokens), Input("attended", many_tokens)
+    for block in stack.blocks:
+        own, cross, last = block.attention, block.cross, block.feed_forward
+        yield from ((own.query_key_value, normed), (own.output, attended), (last.up, normed))
+        if cross:
+            yield from ((cross.query, normed), (cross.output, attended))
+            yield cross.key_value, Input("normed", True)
+        bounded = not last.gated and ACTIVATIONS[last.activation].lowest
+        yield last.down, Input("bounded" if bounded else "activated", many_tokens)
 
 
 @torch.no_grad()

@@ -1,7 +1,6 @@
 """Writes the part of a generator's bundle that is fixed at export: a bundle with no target yet."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from offramp.export.generation.checkpoint import Checkpoint, load_checkpoint
 from offramp.export.generation.examples import Examples, make_examples
 from offramp.export.generation.families import Mapper
 from offramp.export.generation.finetune import finetune
-from offramp.export.generation.int8 import Reading, fit_rows
+from offramp.export.generation.int8 import Reading, fit_int8
 from offramp.export.generation.parity import check_parity
 from offramp.export.generation.screen import fit_screen
 from offramp.export.options import ModelOptions
@@ -79,25 +78,27 @@ def write_generator(
 
     layers = decoder(by_layer)
     parity_error = check_parity(checkpoint, prompter, decoder(reference), layers, splits.fit)
-    examples = make_examples(spec, layers, prompter, splits, exit_depths(info.num_layers))
+    minutes, depths = options.finetune_minutes, exit_depths(info.num_layers)
+    examples = make_examples(spec, layers, prompter, splits, depths, minutes or 0)
     del layers
     small = WeightStore(folder, "weights.int8")
     reading = Reading(checkpoint.model, checkpoint.start_token, mapper.readers, examples.pairs)
-    by_rows = fit_rows(spec, reading, folder, small, {})  # before a fine-tuning changes the model
+    fitted = fit_int8(spec, reading, folder, small, {})  # before a fine-tuning changes the model
+    if examples.learnable:
+        screen, by_rows = fit_screen(examples, *_output_embedding(checkpoint.model), mapper)
+        spec = spec.model_copy(update={"screen": screen})
+        fitted["int8-rows"] = {**fitted["int8-rows"], screen: by_rows}
     with torch.random.fork_rng([]):
         torch.manual_seed(SEED)
-        minutes = options.finetune_minutes
         timed = Timed(minutes, progress_file) if minutes else None
         specs, exits = _learn(checkpoint, spec, examples, mapper, options.finetunes, timed)
 
     if tuned := specs.get("finetuned."):
-        by_rows = fit_rows(tuned, reading, folder, small, by_rows)
-    spec_files = _store(
-        specs, exits, folder, partial(quantize, folder=folder, store=small, fitted=by_rows)
-    )
+        fitted = fit_int8(tuned, reading, folder, small, fitted)
+    spec_files = _store(specs, exits, folder, lambda x, p: quantize(x, p, folder, small, fitted[p]))
     info = info.model_copy(update={"parity_error": parity_error, "finetuned": len(specs) > 1})
-    fitted = splits.recorded(ledger, len(examples.pairs))
-    manifest = store.commit_export(folder, info, reference, fitted, spec_files)
+    ledger = splits.recorded(ledger, len(examples.pairs))
+    manifest = store.commit_export(folder, info, reference, ledger, spec_files)
     return GeneratorBundle(folder.parent, manifest)
 
 
@@ -134,26 +135,24 @@ def _learn(
     timed: Timed | None,
 ) -> tuple[dict[str, GeneratorSpec], dict[int, Exit]]:
     """The fp32 specs by the stem of their names, and the exits."""
-    model, seen = checkpoint.model, examples.seen
-    learnable = 0 < seen < len(examples.tokens)
-    if tune and not (learnable and examples.states):
-        raise OfframpError("--finetune has nothing to train: no token of this model can exit")
-    if not learnable:
-        return {"": spec}, {}
-    weight = model.lm_head.weight
-    bias = getattr(model, "final_logits_bias", torch.zeros(1, len(weight)))[0]
-    screen = fit_screen(examples, weight, bias, mapper)
-    specs = {"": spec.model_copy(update={"screen": screen})}
-    if not examples.states:
+    model, seen, specs = checkpoint.model, examples.seen, {"": spec}
+    if not (examples.learnable and examples.states):
+        if tune:
+            raise OfframpError("--finetune has nothing to train: no token of this model can exit")
         return specs, {}
-    teacher = Teacher(weight, bias, examples.tokens[:seen])
+    teacher = Teacher(*_output_embedding(model), examples.tokens[:seen])
     adapters = train_adapters(examples, teacher)
     held_back = {d: x[seen:] for d, x in examples.states.items()}, examples.features[seen:]
     if tune:
         held_back = finetune(model, checkpoint.start_token, adapters, examples, teacher, timed)
-        specs["finetuned."] = map_model(model, mapper).model_copy(update={"screen": screen})
+        specs["finetuned."] = map_model(model, mapper).model_copy(update={"screen": spec.screen})
     train_classifiers(adapters, *held_back, teacher)
     return specs, {depth: adapter.stored(mapper) for depth, adapter in adapters.items()}
+
+
+def _output_embedding(model: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    weight = model.lm_head.weight
+    return weight, getattr(model, "final_logits_bias", torch.zeros(1, len(weight)))[0]
 
 
 def describe(

@@ -5,15 +5,22 @@ from torch import Tensor
 
 from offramp.export.generation.examples import Examples
 from offramp.export.generation.families import Mapper
+from offramp.export.generation.int8 import in_rows
+from offramp.export.rounding import plain
 from offramp.graphs.generation.quantize import BLOCK, in_blocks
 from offramp.graphs.generation.spec import Dense, Screen
 
-CANDIDATES = (32, 64, 128, 256, 512)
-MISSES = 0.0005  # the share of tokens whose true best may lie outside the candidates
+CANDIDATES = (32, 64, 96, 128, 192, 256, 384, 512)
+# The share of tokens whose true best may lie outside the candidates. In `int8-rows` the rounding
+# changes more tokens than that, and the screen is a larger part of a batch's time.
+MISSES, MISSES_BY_ROWS = 0.0005, 0.0015
 CHECKED = 8192
 
 
-def fit_screen(examples: Examples, weight: Tensor, bias: Tensor, m: Mapper) -> Screen:
+def fit_screen(
+    examples: Examples, weight: Tensor, bias: Tensor, m: Mapper
+) -> tuple[Screen, Screen]:
+    """The screen, and a faster one for `int8-rows`."""
     size, width = weight.shape
     rank = min(width, BLOCK * max(2, width // (4 * BLOCK)))
     features = examples.features[: examples.seen]
@@ -38,11 +45,16 @@ def fit_screen(examples: Examples, weight: Tensor, bias: Tensor, m: Mapper) -> S
         best = (part @ weight.T + bias).argmax(1, keepdim=True)
         places.append((rough > rough.gather(1, best)).sum(1))
     place = torch.cat(places)
-    enough = (n for n in CANDIDATES if (place >= n).float().mean() <= MISSES)
-    return Screen(
-        reduce=Dense(
-            inputs=width, outputs=rank, weight=m.array(reduce), bias=m.array(-mean @ reduce)
-        ),
-        expand=in_blocks(expand.numpy(), m.store).model_copy(update={"bias": m.array(offset)}),
-        candidates=min(size, next(enough, CANDIDATES[-1])),
+
+    def enough(misses: float) -> int:
+        counts = (n for n in CANDIDATES if (place >= n).float().mean() <= misses)
+        return min(size, next(counts, CANDIDATES[-1]))
+
+    first = Dense(inputs=width, outputs=rank, weight=m.array(reduce), bias=m.array(-mean @ reduce))
+    blocks = in_blocks(expand.numpy(), m.store).model_copy(update={"bias": m.array(offset)})
+    reduced = (features[:CHECKED] - mean) @ reduce
+    rows = in_rows(reduced, expand.T, m.store, plain(reduced).step, bias=offset)
+    return (
+        Screen(reduce=first, expand=blocks, candidates=enough(MISSES)),
+        Screen(reduce=first, expand=rows, candidates=enough(MISSES_BY_ROWS)),
     )

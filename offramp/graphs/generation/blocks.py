@@ -16,6 +16,7 @@ def dense(g: Graph, x: str, spec: Dense, lowest: float | None = None) -> str:
     """`lowest` is a bound below `x`, if it is near zero."""
     bias = None if spec.bias is None else g.weight(spec.bias)
     x = x if spec.factor is None else g.op("Mul", x, g.weight(spec.factor))
+    x = x if spec.shift is None else g.op("Add", x, g.weight(spec.shift))
     if spec.scale is not None and spec.step is not None:
         return stepped_product(g, x, spec.weight, spec.scale, spec.step, bias)
     if spec.scale is None or spec.weight.dtype == "int8":

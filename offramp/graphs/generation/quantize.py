@@ -10,7 +10,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from offramp.graphs.generation.spec import Dense, Screen
+from offramp.graphs.generation.spec import (
+    CrossAttention,
+    Dense,
+    FeedForward,
+    Screen,
+    SelfAttention,
+    Stack,
+)
 from offramp.graphs.weights import WeightStore, read_weight
 from offramp.runtime.engine import Array
 from offramp.runtime.schema import Document
@@ -24,41 +31,53 @@ BLOCK = 64
 ZERO_POINT = 128  # MatMulNBits' default for 8 bits
 # Seven bits. Without VNNI, x86 sums pairs of u8 * s8 products in 16 bits, and eight would saturate.
 ROW_LEVELS = 63
+# The first map of each part of a layer, which reads that part's norm.
+READERS: dict[type, str] = {
+    SelfAttention: "query_key_value",
+    CrossAttention: "query",
+    FeedForward: "up",
+}
+
+Fitted = Mapping[Dense | Screen, Dense | Screen]  # in one precision, by the same in fp32
 
 
-def quantize(
-    part: D, precision: str, folder: Path, store: WeightStore, fitted: Mapping[Dense, Dense]
-) -> D:
+def quantize(part: D, precision: str, folder: Path, store: WeightStore, fitted: Fitted) -> D:
     """`part`, with every linear map inside it in one of `ROUNDINGS`.
 
-    `fitted` has the maps in `int8-rows` that were rounded with a sample of their inputs.
+    `fitted` has those that were rounded with a sample of their inputs.
     """
 
-    def visit(value: Any) -> Any:
-        if isinstance(value, Screen):
-            expand = value.expand  # which is in blocks from the start
-            return value.model_copy(update={"expand": visit(expand)}) if by_rows else value
+    def visit(value: Any, norm_first: bool = False) -> Any:
+        if isinstance(value, Screen):  # which is in blocks from the start
+            return fitted.get(value, value)
         if isinstance(value, Dense):
-            if by_rows and value in fitted:
+            if value in fitted:
                 return fitted[value]
-            dense = ROUNDINGS[precision](_matrix(value, folder), store)
+            dense = ROUNDINGS[precision](read_weight(folder, value.weight).T, store)
             return dense.model_copy(update={"bias": value.bias})
         if isinstance(value, Document):
-            return value.model_copy(update={name: visit(field) for name, field in value})
-        return tuple(map(visit, value)) if isinstance(value, tuple) else value
+            norm_first = value.norm_first if isinstance(value, Stack) else norm_first
+            value = value.model_copy(update={k: visit(field, norm_first) for k, field in value})
+            return _folded(value, folder, store) if norm_first and type(value) in READERS else value
+        return tuple(visit(x, norm_first) for x in value) if isinstance(value, tuple) else value
 
-    by_rows = precision == "int8-rows"
     quantized: D = visit(part)
     return quantized
 
 
-def _matrix(dense: Dense, folder: Path) -> Array:
-    """[outputs, inputs], from fp32 or from blocks."""
-    weight = read_weight(folder, dense.weight)
-    if dense.scale is None:
-        return weight.T
-    blocks = (weight - np.float32(ZERO_POINT)) * read_weight(folder, dense.scale)[..., None]
-    return blocks.reshape(dense.outputs, -1)[:, : dense.inputs]
+def _folded(part: Any, folder: Path, store: WeightStore) -> Any:
+    """The norm takes over what it can of its reader's `factor` and `shift`, which saves nodes."""
+    name, norm = READERS[type(part)], part.norm
+    if (dense := getattr(part, name)).factor is None:
+        return part
+    factor = read_weight(folder, dense.factor)
+    fields = {"weight": store.add(read_weight(folder, norm.weight) * factor)}
+    left = dense.shift
+    if norm.bias is not None:
+        shift, left = 0 if left is None else read_weight(folder, left), None
+        fields["bias"] = store.add(read_weight(folder, norm.bias) * factor + shift)
+    reader = dense.model_copy(update={"factor": None, "shift": left})
+    return part.model_copy(update={"norm": norm.model_copy(update=fields), name: reader})
 
 
 def in_blocks(matrix: Array, store: WeightStore) -> Dense:

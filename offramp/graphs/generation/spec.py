@@ -14,9 +14,10 @@ class Dense(Document):
     weight: Weight  # float32 or int8 [inputs, outputs], or uint8 [outputs, blocks, block size]
     bias: Weight | None = None
     scale: Weight | None = None  # [outputs] for int8, and [outputs, blocks] for uint8
-    # For int8, as in an encoder's `Linear`.
+    # In 8 bits, the inputs are multiplied by `factor` and moved by `shift` before they are rounded.
     factor: Weight | None = later(None)
-    step: PositiveFloat | None = later(None)
+    shift: Weight | None = later(None)
+    step: PositiveFloat | None = later(None)  # of that rounding, if it is one for all tokens
 
 
 class Norm(Document):
