@@ -50,8 +50,8 @@ TASKS = {
         "google-t5/t5-small",
         ("--tolerance", 0.1, "--prefix", "summarize: ", "--max-new-tokens", 128),
         ("cnn_dm", 0, 300),
-        ("cnn_dm", 850, None),
-        ("cnn_dm", 300, 850),
+        ("cnn_dm", 900, None),
+        ("cnn_dm", 300, 900),
         scripts=(("race", "--race", 1, 32, 4), ("gains", "--rows", 24)),
     ),
     "answers": Task(

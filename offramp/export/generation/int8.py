@@ -19,6 +19,9 @@ from offramp.progress import bar
 MOST_TOKENS, FEWEST_TOKENS = 4096, 512  # in each map's sample, and between those as many as fit in:
 MOST_BYTES = 1 << 30
 FEWEST_ROWS = 16  # that the tokens come from
+# All tokens attend to a row's first or last one, whose inputs are unlike the others'. So each of
+# those two counts once more for so many tokens of its row.
+ENDS = 20
 MOST_READ = 8  # times the sample's tokens, in the inputs that are run for it
 
 
@@ -128,8 +131,10 @@ def _samples(maps: list[Dense], reading: Reading) -> dict[Dense, list[Tensor]]:
 
     def keep(dense: Dense, _: Any, inputs: tuple[Tensor, ...]) -> None:
         x = inputs[0].flatten(0, -2)
-        if wanted[dense] > 0:  # with each row's first token, which is often the largest
-            samples[dense].append(x[:: -(-len(x) * FEWEST_ROWS // tokens)].bfloat16())
+        if wanted[dense] > 0:
+            spread = x[:: -(-len(x) * FEWEST_ROWS // tokens)]
+            ends = x[[0, -1]].repeat(-(-len(spread) // ENDS), 1)
+            samples[dense].append(torch.cat([spread, ends]).bfloat16())
             wanted[dense] -= len(samples[dense][-1])
 
     hooks = [reading.readers[x].register_forward_pre_hook(partial(keep, x)) for x in maps]

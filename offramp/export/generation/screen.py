@@ -13,7 +13,10 @@ from offramp.graphs.generation.spec import Dense, Screen
 CANDIDATES = (32, 64, 96, 128, 192, 256, 384, 512)
 # The share of tokens whose true best may lie outside the candidates. In `int8-rows` the rounding
 # changes more tokens than that, and the screen is a larger part of a batch's time.
-MISSES, MISSES_BY_ROWS = 0.0005, 0.0015
+MISSES, MISSES_BY_ROWS = 0.0005, 0.001
+# A sample has few such tokens, so their places are also estimated from those of a larger share.
+# Ten times the candidates miss about a twentieth as many.
+MEASURED, TAIL = 0.01, 0.75
 CHECKED = 8192
 
 
@@ -47,7 +50,8 @@ def fit_screen(
     place = torch.cat(places)
 
     def enough(misses: float) -> int:
-        counts = (n for n in CANDIDATES if (place >= n).float().mean() <= misses)
+        least = float(place.float().quantile(1 - MEASURED)) * (MEASURED / misses) ** TAIL
+        counts = (n for n in CANDIDATES if n >= least and (place >= n).float().mean() <= misses)
         return min(size, next(counts, CANDIDATES[-1]))
 
     first = Dense(inputs=width, outputs=rank, weight=m.array(reduce), bias=m.array(-mean @ reduce))
