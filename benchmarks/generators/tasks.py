@@ -1,5 +1,7 @@
 """The generation tasks: their exports, and the scripts that measure them."""
 
+import json
+import shutil
 from dataclasses import dataclass
 from gzip import open as open_gzip
 from pathlib import Path
@@ -18,6 +20,8 @@ class Task:
     test: Rows
     calibration: Rows | None = None
     scripts: tuple[tuple[Any, ...], ...] = ()
+    rival: tuple[Any, ...] = ()  # flags with which a copy is calibrated again, to race as well
+    starts: int = 1  # places in each text of `data`, from each of which it makes a row
 
 
 TASKS = {
@@ -27,6 +31,7 @@ TASKS = {
         ("wmt_en_de.train", 0, 3000),
         ("wmt_en_de.heldout", 0, 500),
         scripts=(("race",), ("gains", "--rows", 24), ("same_tokens", "--rows", 128)),
+        rival=("--batch-size", 16),
     ),
     "beams": Task(
         "google-t5/t5-small",
@@ -35,24 +40,25 @@ TASKS = {
         ("wmt_en_de.heldout", 0, 200),
         scripts=(("race", "--race", 1, 32, 4, "--race", 16, 64, 64), ("same_tokens", "--rows", 64)),
     ),
-    "en-fr": Task(
-        "google-t5/t5-small",
-        (
-            *("--tolerance", 0.1, "--consistency", "risk", "--measure", "softmax", "--finetune"),
-            *("--prefix", "translate English to French: "),
-        ),
-        ("wmt_en_fr.train", 0, None),
-        ("wmt_en_fr.heldout", 828, None),
-        ("wmt_en_fr.heldout", 128, 828),
-        scripts=(("gains", "--rows", 96), ("measures",)),
-    ),
     "summaries": Task(
         "google-t5/t5-small",
         ("--tolerance", 0.1, "--prefix", "summarize: ", "--max-new-tokens", 128),
         ("cnn_dm", 0, 300),
         ("cnn_dm", 900, None),
         ("cnn_dm", 300, 900),
-        scripts=(("race", "--race", 1, 32, 4), ("gains", "--rows", 24)),
+        scripts=(("race", "--race", 1, 32, 4), ("gains", "--rows", 24), ("same_tokens",)),
+    ),
+    "calm": Task(
+        "google-t5/t5-small",
+        (
+            *("--tolerance", 0.25, "--prefix", "summarize: ", "--max-new-tokens", 128),
+            *("--finetune-minutes", 60),
+        ),
+        ("cnn_dm", 0, 500),
+        ("cnn_dm", 600, None),
+        ("cnn_dm", 500, 600),
+        scripts=(("measures",),),
+        starts=6,
     ),
     "answers": Task(
         "google/flan-t5-small",
@@ -76,32 +82,58 @@ TASKS = {
         scripts=(("race", "--race", 1, 16, 2), ("same_tokens", "--rows", 32)),
     ),
 }
-LONG_TEXTS = ("en-de", "continuations", "en-fr")
+LONG_TEXTS = ("en-de", "continuations")
 
 
 def measure(data: Path, work: Path, threads: int) -> None:
-    for name, task in TASKS.items():
-        (folder := work / name).mkdir(parents=True, exist_ok=True)
-        bundle, test = folder / name, _cut(data, task.test, folder / "test.jsonl")
-        if not bundle.exists():
-            files = ["--data", _cut(data, task.data, folder / "data.jsonl")]
-            if task.calibration:
-                calibration = _cut(data, task.calibration, folder / "calibration.jsonl")
-                files += ["--calibration-data", calibration]
-            offramp("export", task.model, bundle, *files, *task.flags, "--threads", threads)
-        offramp("inspect", bundle)
-        offramp("evaluate", bundle, "--data", test, "--threads", threads)
-        for module, *options in task.scripts:
-            options += ["--threads", threads] * (module != "same_tokens")
-            options += ["--work", folder] * (module == "race")
-            script(f"generators.{module}", bundle, "--heldout", test, *options)
+    for name in TASKS:
+        export(name, data, work / name, threads)
+        judge(name, data, work / name, threads)
     script(
         "generators.long_text", *(work / name / name for name in LONG_TEXTS), "--threads", threads
     )
 
 
-def _cut(data: Path, rows: Rows, target: Path) -> Path:
+def export(name: str, data: Path, folder: Path, threads: int) -> None:
+    task, bundle, rival = TASKS[name], folder / name, folder / f"{name}-rival"
+    folder.mkdir(parents=True, exist_ok=True)
+    options = ["--threads", threads]
+    options += ["--data", _cut(data, task.data, folder / "data.jsonl", task.starts)]
+    if task.calibration:
+        options += [
+            "--calibration-data",
+            _cut(data, task.calibration, folder / "calibration.jsonl"),
+        ]
+    if not bundle.exists():
+        offramp("export", task.model, bundle, *options, *task.flags)
+    if task.rival and not rival.exists():
+        offramp("calibrate", shutil.copytree(bundle, rival), *options, *task.rival)
+
+
+def judge(name: str, data: Path, folder: Path, threads: int) -> None:
+    task, bundle = TASKS[name], folder / name
+    test = _cut(data, task.test, folder / "test.jsonl")
+    offramp("inspect", bundle)
+    offramp("evaluate", bundle, "--data", test, "--threads", threads)
+    for module, *options in task.scripts:
+        options += ["--threads", threads] * (module != "same_tokens")
+        if module == "race":
+            options += ["--work", folder, *folder.glob("*-rival")]
+        script(f"generators.{module}", bundle, "--heldout", test, *options)
+
+
+def _cut(data: Path, rows: Rows, target: Path, starts: int = 1) -> Path:
     name, start, stop = rows
-    with open_gzip(data / f"{name}.jsonl.gz") as file:
-        target.write_bytes(b"".join(file.readlines()[start:stop]))
+    with open_gzip(data / f"{name}.jsonl.gz", "rt", encoding="utf-8") as file:
+        lines = file.readlines()[start:stop]
+    if starts > 1:
+        lines = [x for line in lines for x in _tails(json.loads(line)["text"], starts)]
+    target.write_text("".join(lines), encoding="utf-8")
     return target
+
+
+def _tails(text: str, count: int) -> list[str]:
+    """Lines for the text, and for what follows some of its sentences."""
+    sentences = text.split(". ")
+    starts = sorted({len(sentences) * n // (count + 1) for n in range(count)})
+    return [json.dumps({"text": ". ".join(sentences[at:])}) + "\n" for at in starts]

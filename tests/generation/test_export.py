@@ -10,7 +10,7 @@ from offramp.calibrate.generation import replay
 from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.data.rows import Row
 from offramp.export.checkpoint import load_config
-from offramp.export.generation import families
+from offramp.export.generation import families, parity
 from offramp.export.generation.checkpoint import load_checkpoint
 from offramp.export.generation.model import exit_depths
 from offramp.export.job import export
@@ -39,6 +39,16 @@ def test_a_bf16_chat_model_gets_its_template_and_prefix(exported):
     assert [r.truncated for r in results] == [False, True]
     prompts = [prompt(short), prompt(" ".join(tiny.WORDS[:8]))]
     assert tiny_generators.count_ties(built, prompts, [r.token_ids for r in results], 12) == 0
+
+
+def test_a_prefix_may_be_longer_than_a_computed_probe(exported, monkeypatch):
+    monkeypatch.setattr(parity, "COMPUTED_TOKENS", 4)
+    prefix = "w1 w2 w3 w4 w5 w6 w7 "
+    made = exported("llama", prefix=prefix)
+    built, tokenizer = tiny_generators.load(made.checkpoint)
+    [result] = offramp.load(made.bundle, full=True).generate(["kan"])
+    prompts = tokenizer([prefix + "kan"]).input_ids
+    assert tiny_generators.count_ties(built, prompts, [result.token_ids], 12) == 0
 
 
 def test_the_template_can_be_left_out(exported):

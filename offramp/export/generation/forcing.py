@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from offramp.export.generation.families import GENERATORS
 
-REMEMBERED_BYTES = 1 << 30
+REMEMBERED_BYTES = 2 << 30
 
 Pair = tuple[list[int], list[int]]  # the input's tokens, and the output's
 

@@ -40,7 +40,9 @@ def check_parity(
     for row in probes(rows, checkpoint.tokenizer, checkpoint.tokenization.max_length):
         with suppress(OfframpError):  # such as an empty prompt, which serving refuses too
             encoded.append((row, ours := prompter.encode(row.input, row.where)))
-            chosen.append((row, ours._replace(ids=ours.ids[-COMPUTED_TOKENS:])))
+            if len(ours.ids) > COMPUTED_TOKENS:  # the cut takes the shared start with it
+                ours = ours._replace(ids=ours.ids[-COMPUTED_TOKENS:], shared=0)
+            chosen.append((row, ours))
     for row, ours in encoded:
         if _encode(checkpoint, row, ours.truncated) not in (None, ours.ids):
             raise OfframpError(f"{row.where}: the exported prompt differs from transformers'")
