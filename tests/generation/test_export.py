@@ -160,7 +160,7 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers":
         ("gpt2", {}, {"max_new_tokens": 100, "max_length": 61}, "at most 60"),
         ("t5", {}, {"prefix": "kan " * 100}, "no room for text"),
         ("t5", {}, {"task": "classification"}, "generates text"),
-        ("t5", {}, {"method": "shared"}, "needs ltt"),
+        ("t5", {}, {"method": "shared", "without": ()}, "needs ltt"),
         ("t5", {}, {"measure": "meta"}, "generation measure 'meta'"),
         ("t5", {}, {"margin": 0.1}, "--margin"),
         ("t5", {}, {"conditional": True}, "--conditional"),
