@@ -29,6 +29,7 @@ from tests import tiny, tiny_generators, tiny_pruned
 DRAFTED = 0.2  # of a pass: what a drafted token costs
 
 torch.set_num_threads(1)  # the models are tiny, and workers of `pytest -n` share the cores
+os.environ["OMP_NUM_THREADS"] = "1"  # the same for NumPy, in workers and the commands they start
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
