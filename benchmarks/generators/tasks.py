@@ -48,6 +48,16 @@ TASKS = {
         ("cnn_dm", 300, 900),
         scripts=(("race", "--race", 1, 32, 4), ("gains", "--rows", 24), ("same_tokens",)),
     ),
+    "bart": Task(  # for its search alone, so the certificate is as cheap as can be
+        "facebook/bart-large-cnn",
+        (
+            *("--tolerance", 0.5, "--beams", 4, "--max-length", 256, "--precision", "fp32"),
+            *("--without", "exits", "--without", "drafts", "--without", "screen"),
+        ),
+        ("cnn_dm", 0, 80),
+        ("cnn_dm", 900, 916),
+        scripts=(("same_tokens", "--batch-size", 8),),
+    ),
     "calm": Task(
         "google-t5/t5-small",
         (
