@@ -90,7 +90,8 @@ def load_weights(source: str, class_name: str, advice: str = "") -> Any:
     return model.eval()
 
 
-def load_tokenizer(source: str, model: Any) -> Any:
+def load_tokenizer(source: str, model: Any, spare_controls: bool = False) -> Any:
+    """With `spare_controls`, a control token that only a text can bring needs no embedding."""
     tokenizer = from_pretrained(transformers.AutoTokenizer.from_pretrained, source)
     if found := tokenizer.init_kwargs.get("auto_map"):
         raise OfframpError(f"{source}'s tokenizer has code of its own (auto_map: {found})")
@@ -104,7 +105,8 @@ def load_tokenizer(source: str, model: Any) -> Any:
     except Exception as error:  # tokenizers raises nothing narrower
         raise OfframpError(f"{source}'s tokenizer fails on an unknown word: {error}") from error
     # By the highest id, since a vocabulary with a repeated line has fewer tokens than that.
-    size = max(*tokenizer.get_vocab().values(), *around) + 1
+    spare = tokenizer.all_special_ids if spare_controls else ()
+    size = max(*set(tokenizer.get_vocab().values()).difference(spare), *around) + 1
     if size > (words := model.get_input_embeddings().num_embeddings):
         raise OfframpError(
             f"{source}'s tokenizer has {size} tokens, its model {words}: the highest token id has "

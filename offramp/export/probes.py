@@ -13,8 +13,13 @@ MOST_WORDS = 20_000
 ODD = "  Café, NAÏVE 東京 🙂\n\tx"
 
 
-def probes(rows: Sequence[Row], tokenizer: Any, max_length: int) -> Iterator[Row]:
-    """Of the same kind as `rows`: empty, odd, with control tokens, and past the token limit."""
+def probes(
+    rows: Sequence[Row], tokenizer: Any, max_length: int, embedded: int | None = None
+) -> Iterator[Row]:
+    """Of the same kind as `rows`: empty, odd, with control tokens, and past the token limit.
+
+    Where `embedded` is given, the control tokens are those with an id below it.
+    """
     given = rows[0].input
     if isinstance(given, Picture):
         return
@@ -23,10 +28,12 @@ def probes(rows: Sequence[Row], tokenizer: Any, max_length: int) -> Iterator[Row
     def text_of(count: int) -> str:
         return " ".join((words * (count // len(words) + 1))[:count])
 
+    special = zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)
+    controls = [token for token, number in special if embedded is None or number < embedded]
     awkward = {
         "an empty text": "",
         "a text with odd characters": ODD,
-        "a text with control tokens": " ".join([words[0], *tokenizer.all_special_tokens[:8]]),
+        "a text with control tokens": " ".join([words[0], *controls[:8]]),
         "a text past the token limit": text_of(min(max_length + 8, MOST_WORDS)),
     }
     if max_length > COMPUTED_TOKENS:

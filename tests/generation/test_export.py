@@ -51,6 +51,27 @@ def test_a_prefix_may_be_longer_than_a_computed_probe(exported, monkeypatch):
     assert tiny_generators.count_ties(built, prompts, [result.token_ids], 12) == 0
 
 
+def test_a_control_token_with_no_embedding_refuses_only_the_texts_that_hold_it(tmp_path):
+    source, bundle = tiny_generators.checkpoint(tmp_path / "checkpoint", "bart"), tmp_path / "b"
+    built, tokenizer = tiny_generators.load(source)
+    tokenizer.add_special_tokens({"mask_token": "<spare>"})
+    assert tokenizer.mask_token_id >= built.config.vocab_size
+    tokenizer.save_pretrained(source)
+    options = {"tolerance": 0.3, "max_new_tokens": 4, "precision": "fp32"}
+    export(str(source), bundle, tiny.texts(80), None, {}, without=("exits", "drafts"), **options)
+    model = offramp.load(bundle, full=True)
+    [result] = model.generate(["kan"])
+    prompts = tokenizer(["kan"]).input_ids
+    assert tiny_generators.count_ties(built, prompts, [result.token_ids], 4) == 0
+    with pytest.raises(OfframpError, match="'<spare>', for which the model has no embedding"):
+        model.generate(["kan", "kan <spare>"])
+
+    tokenizer.add_tokens(["word"])
+    tokenizer.save_pretrained(source)
+    with pytest.raises(OfframpError, match="the highest token id has no embedding"):
+        export(str(source), bundle, tiny.texts(80), None, {}, **options)
+
+
 def test_the_template_can_be_left_out(exported):
     made = exported("llama", checkpoint={"chat": tiny_generators.CHAT}, no_chat_template=True)
     assert prompter_of(open_bundle(made.bundle)).encode(Text("kan")).ids == [6]

@@ -65,7 +65,8 @@ def load_checkpoint(
 ) -> Checkpoint:
     """`rows` show how much of a long context the inputs use."""
     model = _model(source, config)
-    tokenizer, asked = load_tokenizer(source, model), model.generation_config
+    # bart-large-cnn has no embedding for <mask>. The prompter refuses a text that holds it.
+    tokenizer, asked = load_tokenizer(source, model, spare_controls=True), model.generation_config
     rules, start = _rules(source, asked, config.vocab_size), None
     if config.is_encoder_decoder:
         start = asked.decoder_start_token_id

@@ -63,7 +63,9 @@ def write_generator(
         say(f"The reference is the checkpoint's {search}, without {ignored}")
     store.put(folder, tokenization.file, checkpoint.tokenizer.backend_tokenizer.to_str().encode())
     decoder_only = checkpoint.start_token is None
-    prompter = Prompter(folder / tokenization.file, tokenization, checkpoint.prompt, decoder_only)
+    prompter = Prompter(
+        folder / tokenization.file, tokenization, checkpoint.prompt, decoder_only, config.vocab_size
+    )
     for row in (*splits.tune, *splits.calibration_rows):  # refuse a bad row before the long work
         prompter.encode(row.input, row.where)
 

@@ -37,7 +37,8 @@ def check_parity(
     encoded = [(row, prompter.encode(row.input, row.where)) for row in rows]
     longest = max(encoded, key=lambda pair: len(pair[1].ids))
     chosen = [*encoded[:DECODED_ROWS], longest]
-    for row in probes(rows, checkpoint.tokenizer, checkpoint.tokenization.max_length):
+    limits = checkpoint.tokenization.max_length, checkpoint.model.config.vocab_size
+    for row in probes(rows, checkpoint.tokenizer, *limits):
         with suppress(OfframpError):  # such as an empty prompt, which serving refuses too
             encoded.append((row, ours := prompter.encode(row.input, row.where)))
             if len(ours.ids) > COMPUTED_TOKENS:  # the cut takes the shared start with it

@@ -103,4 +103,5 @@ class DecoderPipeline:
 
 def prompter_of(bundle: GeneratorBundle) -> Prompter:
     info, settings = bundle.info, bundle.info.tokenization
-    return Prompter(bundle.path(settings.file), settings, info.prompt, info.start_token is None)
+    file, decoder_only = bundle.path(settings.file), info.start_token is None
+    return Prompter(file, settings, info.prompt, decoder_only, info.vocabulary_size)

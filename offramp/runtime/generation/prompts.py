@@ -31,13 +31,18 @@ class Prompter:
     """The tokenizer with the prefix and the chat template. Threads can share it.
 
     A `decoder_only` model with no chat template continues its input, so its text keeps the space
-    that joins the two.
+    that joins the two. Where `embedded` is given, the model can read only the ids below it.
     """
 
     def __init__(
-        self, path: Path, settings: Tokenization, prompt: Prompt, decoder_only: bool = False
+        self,
+        path: Path,
+        settings: Tokenization,
+        prompt: Prompt,
+        decoder_only: bool = False,
+        embedded: int | None = None,
     ) -> None:
-        self._settings, self._prompt = settings, prompt
+        self._settings, self._prompt, self._embedded = settings, prompt, embedded
         self._tokenizer = tokenizer = open_tokenizer(path, settings)
         longest_first = sorted(prompt.plain_ids, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -57,6 +62,11 @@ class Prompter:
     def encode(self, row: Text, where: str = "an input") -> Tokens:
         """A long input loses tokens of the caller's text, never of the prefix or the template."""
         tokens, count = self._encode(row, where), len(self._shared)
+        if self._embedded is not None and (highest := max(tokens.ids)) >= self._embedded:
+            name = self._tokenizer.id_to_token(highest)
+            raise OfframpError(
+                f"{where} holds the token {name!r}, for which the model has no embedding"
+            )
         opens = len(tokens.ids) > count and tokens.ids[:count] == self._shared
         return tokens._replace(shared=count) if opens else tokens
 
