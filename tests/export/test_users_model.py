@@ -14,7 +14,9 @@ from offramp.export import checkpoint
 from offramp.export.generation.checkpoint import load_checkpoint
 from offramp.export.options import ModelOptions
 from offramp.runtime.generation.prompts import Prompter
+from offramp.runtime.generation.schema import Prompt
 from offramp.runtime.inputs import Text
+from offramp.runtime.schema import Tokenization
 from tests import tiny, tiny_generators, tiny_tasks
 
 TEXTS = tiny.texts(90)
@@ -193,6 +195,23 @@ def sentencepiece(folder, **options):
     found = generator(source, max_length=60)
     found.tokenizer.backend_tokenizer.save(str(file := folder / "ours.json"))
     return found.tokenizer, Prompter(file, found.tokenization, found.prompt, decoder_only=True)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("add_prefix_space", [False, True])
+def test_a_long_prompt_loses_its_lone_spaces_too(tmp_path, side, add_prefix_space):
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "\u0120", "a", "\u0120a"]
+    theirs = transformers.RobertaTokenizer(
+        {x: i for i, x in enumerate(pieces)},
+        [("\u0120", "a")],
+        add_prefix_space=add_prefix_space,
+        truncation_side=side,
+    )
+    theirs.backend_tokenizer.save(str(file := tmp_path / "tokenizer.json"))
+    limits = {"max_length": 6, "truncation_side": side, "split_special_tokens": False}
+    ours = Prompter(file, Tokenization(file=file.name, token_types=False, **limits), Prompt())
+    for text in ("a " * 9, "  a" * 9, " a " * 300, " " * 9):
+        assert ours.encode(Text(text)).ids == theirs(text, truncation=True, max_length=6).input_ids
 
 
 def test_a_continuation_keeps_the_space_that_joins_it_to_its_prompt(tmp_path):

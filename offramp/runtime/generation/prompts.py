@@ -86,7 +86,7 @@ class Prompter:
         if (excess := len(ids) - limit) <= 0:
             return Tokens(ids, [])
         first, last = len(prompt.opening + prompt.prefix), len(prompt.opening + text)
-        places = [i for i, span in enumerate(spans) if span and span[1] > first and span[0] < last]
+        places = [i for i, span in enumerate(spans) if span and _is_within(span, first, last)]
         if len(places) <= excess:
             raise OfframpError(
                 f"{where}: the prefix and template leave no room for text in {limit} tokens"
@@ -136,6 +136,12 @@ class Prompter:
             fed, given = len(seen), given + len(piece)
             yield piece
         yield self.decode(seen)[given:]
+
+
+def _is_within(span: tuple[int, int], first: int, last: int) -> bool:
+    """A tokenizer that trims offsets, as BART's does, gives a lone space an empty span."""
+    start, end = span
+    return (end > first or first == 0) and (start < last or end == last)
 
 
 def within_a_text(tokenizer: Tokenizer, piece: str) -> tuple[list[int], list[tuple[int, int]]]:
