@@ -1,6 +1,7 @@
 """Compares the exported prompts, layers and texts with transformers, on the user's rows
 and on awkward ones."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -99,15 +100,17 @@ def _generate(checkpoint: Checkpoint, row: Tokens, most: int) -> Any:
     ids, config = torch.tensor([row.ids]), checkpoint.model.config
     # transformers 5.27 sizes a T5's cache by its encoder, which may have fewer layers.
     misfit = getattr(config, "num_decoder_layers", 0) > config.num_hidden_layers
-    return checkpoint.model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        generation_config=checkpoint.settings,
-        max_new_tokens=most,
-        use_cache=not misfit,
-        output_scores=True,
-        return_dict_in_generate=True,
-    )
+    with warnings.catch_warnings():  # `most` may be below the checkpoint's min_length, on purpose
+        warnings.filterwarnings("ignore", "Unfeasible length constraints")
+        return checkpoint.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            generation_config=checkpoint.settings,
+            max_new_tokens=most,
+            use_cache=not misfit,
+            output_scores=True,
+            return_dict_in_generate=True,
+        )
 
 
 def _compare_beams(
