@@ -1,6 +1,5 @@
 """Times generators' bundles against their peers. See docs/benchmarks.md."""
 
-import shutil
 import sys
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -46,7 +45,7 @@ def main(
         converter = [sys.executable, "-m", "ctranslate2.converters.transformers", "--force"]
         run(*converter, "--model", info.source, "--output_dir", converted)
     peers = {"CTranslate2 int8": ["ctranslate2", bundles[0], converted, "int8"]}
-    if info.family == "llama" and shutil.which("llama-server"):
+    if info.family == "llama":
         if not (gguf := converted.with_name("q8_0.gguf")).exists():
             run(sys.executable, HERE / "peers/to_gguf.py", info.source, gguf)
         peers["llama.cpp Q8_0"] = ["llama.cpp", bundles[0], gguf]

@@ -1,10 +1,7 @@
 """The systems that generate text. The peers take their prompts and settings from a bundle."""
 
-import atexit
-import socket
-import subprocess
-import time
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -76,28 +73,19 @@ def ctranslate2_writer(threads: int, bundle: str, folder: str, precision: str) -
 
 
 def llama_cpp_writer(threads: int, bundle: str, model: str) -> Predict:
-    """Its server, on loopback, which also keeps the prompts' common start."""
-    import httpx
+    """Through the binding, which pip compiles for this CPU. It keeps the prompts' common start."""
+    from llama_cpp import Llama
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    line = ["llama-server", "-m", model, "-t", threads, "-c", 4096, "-np", 1, "--port", port]
-    # A prompt that comes again in the next round must not be found whole.
-    server = subprocess.Popen([*map(str, line), "--cache-ram", "0", "--log-disable"])
-    atexit.register(server.terminate)
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
-    while server.poll() is None:
-        try:
-            client.get("/health").raise_for_status()
-            break
-        except httpx.HTTPError:
-            time.sleep(0.2)
-    options = {"n_predict": _opened(bundle)[0].max_new_tokens, "return_tokens": True}
-    options |= {"temperature": 0, "top_k": 1, "samplers": ["top_k"]}
+    info, _ = _opened(bundle)
+    writer = Llama(model, n_ctx=4096, n_threads=threads, n_threads_batch=threads, verbose=False)
 
     def one(prompt: list[int]) -> list[int]:
-        answer = client.post("/completion", json={"prompt": prompt} | options)
-        return list(answer.raise_for_status().json()["tokens"])
+        tokens = []
+        for token in islice(writer.generate(prompt, temp=0, repeat_penalty=1), info.max_new_tokens):
+            tokens.append(token)
+            if token in info.rules.eos_token_id:
+                break
+        return tokens
 
     return _as_texts(bundle, lambda prompts, _: list(map(one, prompts)))
 
