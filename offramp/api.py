@@ -1,4 +1,4 @@
-"""The commands `export`, `calibrate` and `evaluate` as functions.
+"""The commands `export`, `calibrate`, `evaluate` and `slim` as functions.
 
 An option is its flag's name with underscores, and `loss` may be a function of your own. `data` is a
 path, a table, or rows: strings, pairs, images, or mappings with a file's fields.
@@ -16,12 +16,13 @@ from offramp.runtime.errors import OfframpError, look_up, needing
 with needing("calibrate"):
     from offramp.calibrate import evaluate as evaluation
     from offramp.calibrate import job
+    from offramp.calibrate import slim as slimming
     from offramp.calibrate.generation.evaluate import TextEvaluation
     from offramp.calibrate.settings import Settings
     from offramp.data.rows import parse_columns, source_of
     from offramp.export.options import ModelOptions
 
-__all__ = ["calibrate", "evaluate", "export"]
+__all__ = ["calibrate", "evaluate", "export", "slim"]
 
 Place = str | os.PathLike[str]
 Data = Place | Iterable[Any]
@@ -67,6 +68,11 @@ def evaluate(
     """Compare `bundle` with its original. The result has the fields that `--json` prints."""
     given = _given(options, {"backend", "threads", "batch_size", "distance", "check"})
     return evaluation.evaluate(Path(bundle), source_of(data), _columns(columns), **given)
+
+
+def slim(bundle: Place, target: Place) -> None:
+    """Copy only what `bundle` serves. The copy cannot serve the original, nor be calibrated."""
+    slimming.slim(Path(bundle), Path(target))
 
 
 def _columns(columns: Mapping[str, str] | None) -> dict[str, str]:

@@ -15,7 +15,7 @@ from offramp.runtime.inputs import Input
 from offramp.runtime.loading import MAX_QUEUE
 from offramp.runtime.model import info_of, load
 from offramp.serve.app import create_app
-from offramp.serve.inference import OUTPUTS, RAGGED, field_of, input_names
+from offramp.serve.inference import RAGGED, field_of, fields_of, input_names
 from offramp.serve.server import name_of
 from offramp.serve.service import Limits, Service
 
@@ -106,7 +106,7 @@ class _Mapper:
 
     def __call__(self, table: Any) -> Any:
         model, names = self._model, table.column_names
-        fields = OUTPUTS[info_of(model).task]
+        fields = fields_of(model)
         if missing := [name for name in self._columns.values() if name not in names]:
             raise OfframpError(f"no column {missing[0]!r} among {', '.join(names)}")
         if taken := [field for field in fields if self._prefix + field in names]:

@@ -66,6 +66,7 @@ def commit_export(
         specs=specs,
         targets={},
         earlier_targets={},
+        slim=False,
         files={path.name: sha256(path) for path in sorted(folder.iterdir())},
         **documents,
     )
@@ -156,7 +157,8 @@ def _publish(folder: Path, root: Path) -> None:
 def _own_folders(root: Path) -> list[Path]:
     """By name and by content: a user's `model-202501311200` has such a name too."""
     named = root.glob(FOLDER_PREFIX + "[0-9a-f]" * 12)
-    return [path for path in named if any(path.glob("layer_01.*.onnx")) and not path.is_symlink()]
+    marks = "layer_01.*.onnx", "weights.served.0.bin"  # the second is a slim copy's
+    return [x for x in named if any(any(x.glob(mark)) for mark in marks) and not x.is_symlink()]
 
 
 def sync(path: Path) -> None:

@@ -24,6 +24,7 @@ from offramp.export.job import export
 from offramp.graphs.flops import layer_flops
 from offramp.runtime.batches import PackedBatch
 from offramp.runtime.generation.batch import Batch
+from offramp.runtime.tasks.ranking import Rank
 from tests import tiny, tiny_generators, tiny_pruned
 
 DRAFTED = 0.2  # of a pass: what a drafted token costs
@@ -151,6 +152,33 @@ def multi_label(tmp_path_factory, fixed_costs):
     return _export(tmp_path_factory, "distilbert", tiny.texts(800), config, tolerance=0.2)
 
 
+def _export_task(factory, task, source_in, rows, **options):
+    def make(folder):
+        source_in(folder / "source").rename(folder / "checkpoint")
+        data = tiny.write_jsonl(folder / "data.jsonl", rows)
+        export(str(folder / "checkpoint"), folder / "bundle", data, None, {}, threads=1, **options)
+
+    return _once(factory, task, make)
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory, fixed_costs):
+    def source_in(folder):
+        from tests import tiny_sentences  # sentence-transformers takes seconds to import
+
+        return tiny_sentences.embedder(folder, prompts={"query": "kan lon "})[0]
+
+    return _export_task(tmp_path_factory, "embedding", source_in, tiny.texts(300), tolerance=0.1)
+
+
+@pytest.fixture(scope="session")
+def zero_shot(tmp_path_factory, fixed_costs):
+    from tests import tiny_sentences as made
+
+    options = {"labels": made.TOPICS, "hypothesis": made.HYPOTHESIS, "tolerance": 0.2}
+    return _export_task(tmp_path_factory, "zero-shot", made.nli, tiny.texts(400), **options)
+
+
 @pytest.fixture(scope="session")
 def pruned(tmp_path_factory, fixed_costs):
     """A bundle with pruned levels for each task, shared."""
@@ -194,6 +222,14 @@ def translator(exported, tmp_path_factory):
 def bundle(classifier, tmp_path):
     """A copy that the test may change."""
     return shutil.copytree(classifier.bundle, tmp_path / "bundle")
+
+
+@pytest.fixture
+def careless_exits(monkeypatch):
+    """Every other candidate of a query leaves at each exit, so heads' scores fall out of order."""
+    monkeypatch.setattr(
+        Rank, "leaving", lambda _, __, active, *___: np.arange(len(active)) % 2 == 1
+    )
 
 
 class Gate:

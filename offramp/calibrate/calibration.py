@@ -25,7 +25,7 @@ from offramp.data.splits import Splits
 from offramp.runtime import canaries
 from offramp.runtime.bundle import AnyBundle, GeneratorBundle
 from offramp.runtime.certificate import Certificate, Speed
-from offramp.runtime.schema import LEVERS_FORMAT, SAMPLING_FORMAT, UNPRUNED
+from offramp.runtime.schema import FIRST_FORMAT, LEVERS_FORMAT, SAMPLING_FORMAT, UNPRUNED, Policy
 
 
 def calibrate_on(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certificate:
@@ -51,7 +51,10 @@ def calibrate_on(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certi
     policy = bench.policy(plan)
     # A record is no reason to raise the format, which older releases would refuse.
     needs_more = plan.rerun or plan.merged or (settings.generation and policy.ragged)
-    version = LEVERS_FORMAT if needs_more else bundle.manifest.format_version
+    needed = LEVERS_FORMAT if needs_more else FIRST_FORMAT
+    if isinstance(policy, Policy):
+        needed = max(needed, policy.format_version)
+    version = max(needed, bundle.manifest.format_version)
     if version < SAMPLING_FORMAT and not plan.options:
         evidence = {}
     levers = by_lever(plan) if version >= LEVERS_FORMAT else {}
@@ -89,7 +92,8 @@ def calibrate_on(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certi
     if plan == ORIGINAL:
         promise = no_promise(settings, bool(tried), bool(passed))
         certificate = certificate.model_copy(update={"promise": promise})
-    write_target(bundle, policy_file, certificate, ledger.with_calibration(splits.calibration_rows))
+    ledger = ledger.with_calibration(splits.calibration_rows)
+    write_target(bundle, policy_file, certificate, ledger, version)
     return certificate
 
 
@@ -99,8 +103,8 @@ def _trials(bundle: AnyBundle, splits: Splits, settings: Settings) -> tuple[Any,
         decoders = GeneratorBench(bundle, settings)
         return decoders, *GeneratorTrials.of_splits(decoders, splits)
     bench = EncoderBench(bundle, settings)
-    test = EncoderTrials(bench, splits.calibration_rows, "the calibration rows")
-    return bench, EncoderTrials(bench, splits.tune, "the tune rows"), test
+    tune = EncoderTrials(bench, splits.tune, "the tune rows")
+    return bench, tune, EncoderTrials(bench, splits.calibration_rows, "the calibration rows", tune)
 
 
 def _fastest(

@@ -11,14 +11,14 @@ from offramp.data.rows import Row
 from offramp.data.units import SEED
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.monitor import Watch
+from offramp.runtime.monitor import ALL, Watch
 from offramp.runtime.schema import Document
 
 
 class Judged(NamedTuple):
     row: Row
     loss: float
-    label: str = ""  # the original's
+    classes: Sequence[str] = ()  # that the original gives it
 
 
 class Check(Document):
@@ -36,22 +36,25 @@ def monitored(certificate: Certificate, ledger: Ledger, judged: Sequence[Judged]
         is_spent = ledger.is_spent()
         judged = [each for each in judged if not is_spent(each.row)]
     units: dict[tuple[Hashable, str], list[float]] = defaultdict(list)
-    for index, (row, loss, label) in enumerate(judged):
-        unit = row.group if certificate.grouped and row.group is not None else index
-        units[unit, label if certificate.by_class else ""].append(loss)
-    combined = max if certificate.worst_in_group else fmean
     watch, at_worst = Watch.of(certificate), Watch.of(certificate)
-    for unit_and_label in random.Random(SEED).sample(list(units), len(units)):
-        watch.update(combined(units[unit_and_label]), unit_and_label[1])
-        at_worst.update(1, unit_and_label[1])
+    for index, (row, loss, classes) in enumerate(judged):
+        unit = row.group if certificate.grouped and row.group is not None else index
+        for name in watch.names_for(classes):
+            units[unit, name].append(loss)
+    combined, draws = max if certificate.worst_in_group else fmean, []
+    for (_, name), losses in random.Random(SEED).sample(list(units.items()), len(units)):
+        watch.feed(name, loss := combined(losses))
+        at_worst.feed(name, 1)
+        if name == ALL or ALL not in watch.monitors:
+            draws.append(loss)
     if not at_worst.alarmed:
         raise OfframpError(
-            f"too few rows for --check: the promise is about {len(units):,} of them, which could "
+            f"too few rows for --check: the promise is about {len(draws):,} of them, which could "
             "not raise the alarm even if every answer were wrong"
         )
     return Check(
-        draws=watch.audits,
-        mean_loss=watch.total_loss / watch.audits,
+        draws=len(draws),
+        mean_loss=fmean(draws),
         evidence=watch.evidence,
         alarmed=watch.alarmed,
     )

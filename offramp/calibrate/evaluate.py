@@ -3,20 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from offramp.calibrate.check import Check, Judged, monitored
 from offramp.calibrate.encoder.backbones import Backbones, plan_of
-from offramp.calibrate.encoder.classes import class_losses
-from offramp.calibrate.encoder.judge import Judge, depths_of, logits_of
+from offramp.calibrate.encoder.classes import by_class, class_losses, classes_of
+from offramp.calibrate.encoder.judge import Judge, answers_of, depths_of
 from offramp.calibrate.generation.evaluate import TextEvaluation, evaluate_texts
 from offramp.calibrate.losses import differs
 from offramp.calibrate.plan import ORIGINAL
 from offramp.calibrate.pvalues import binomial_interval, mean_interval
+from offramp.calibrate.quality import Closeness, Quality, of_labels, of_rankings, of_vectors
 from offramp.calibrate.sample import Sample
 from offramp.data.formats import rereadable
-from offramp.data.labels import by_name, gold_scores, names_of
+from offramp.data.labels import gold_scores
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Row, Source, read_rows
 from offramp.data.units import SEED
@@ -26,26 +28,18 @@ from offramp.runtime import canaries
 from offramp.runtime.backends import BACKENDS, CPU
 from offramp.runtime.bundle import AnyBundle, Bundle, GeneratorBundle, read_manifest, reading
 from offramp.runtime.certificate import ClassLoss
-from offramp.runtime.encoder_pipeline import EncoderPipeline
-from offramp.runtime.engine import Array
+from offramp.runtime.encoder_pipeline import EncoderPipeline, task_of
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.loop import Chain
 from offramp.runtime.losses import Given, Loss, certified_loss
 from offramp.runtime.pipelines import require_count, thread_count
 from offramp.runtime.schema import Document
 from offramp.runtime.targets import as_served
-from offramp.runtime.tasks import TASKS, scores_of
+from offramp.runtime.tasks import Task
 from offramp.runtime.tracker import last_rows, outcomes
 
 CONFIDENCE = 0.95
 CHUNK = 256
-
-
-class Quality(Document):
-    metric: str  # "accuracy" or "pearson"
-    rows: int
-    served: float | None  # None where a correlation is undefined
-    original: float | None
 
 
 class Evaluation(Document):
@@ -66,6 +60,8 @@ class Evaluation(Document):
     truncated: int
     seen: int  # rows that the bundle was fitted or calibrated on
     quality: Quality | None
+    ranking: tuple[Quality, ...]  # a reranker's MRR and nDCG, where its documents have labels
+    vectors: Closeness | None
     by_class: tuple[ClassLoss, ...]  # by the original's label
     check: Check | None
 
@@ -81,7 +77,7 @@ def evaluate(
     check: bool = False,
 ) -> Evaluation | TextEvaluation:
     look_up(BACKENDS, backend, "backend")
-    read_manifest(root)  # before standard input is waited for
+    Bundle(root, read_manifest(root)).require_whole()  # before standard input is waited for
     count = thread_count(threads)
     options = backend, count, require_count("batch_size", batch_size), distance, check
     data = rereadable(data)
@@ -109,7 +105,8 @@ def _evaluate_encoder(
     info, (policy, certificate) = bundle.info, bundle.target(backend)
     ledger, backbones = bundle.read(bundle.manifest.ledger, Ledger), Backbones(bundle)
     loss = certified_loss(info.task, certificate, distance)
-    gold = gold_scores(rows, info.task, info.labels) if TASKS[info.task].labelled else None
+    task = task_of(bundle, policy.top_k, policy)
+    gold = gold_scores(rows, info.task, task.labels) if task.labelled else None
     if check and loss.name != certificate.loss:
         raise OfframpError(f"--check tests the promise, whose loss is {certificate.loss}")
     if check and certificate.conditional and all(row.label is None for row in rows):
@@ -122,21 +119,16 @@ def _evaluate_encoder(
 
     losses = np.array(run.losses)
     lengths, depths, counted = np.array(run.lengths), np.array(run.depths), np.arange(len(rows))
-    quality, classes, labels = None, [], [""] * len(rows)
+    classes = class_losses(by_class(Sample(counted, counted, False), task, run.classes), losses)
+    quality, vectors, ranks = None, None, info.kind == "queries"
+    if info.vectors:
+        vectors = of_vectors(np.array(run.served), np.array(run.original))
     if gold is not None:
-        served, original = (
-            by_name(scores_of(np.array(x), info.activation), info.labels)
-            for x in (run.served, run.original)
-        )
-        quality, chosen = _quality(info.task, served, original, gold), original.argmax(1)
-        if TASKS[info.task].one_label:
-            names = names_of(info.labels)
-            parts = Sample(counted, counted, False).by_class(chosen, len(names))
-            classes = class_losses(dict(zip(names, parts, strict=True)), losses)
-            labels = [names[i] for i in chosen]
+        original = np.array(run.original)
+        quality = of_labels(info.task, np.array(run.served), original, gold)
         if certificate.conditional:
             counted = counted[~np.isnan(gold[:, 0]) & ~differs(info.task, original, gold)]
-    judged = [Judged(rows[i], run.losses[i], labels[i]) for i in counted.tolist()]
+    judged = [Judged(rows[i], run.losses[i], run.classes[i]) for i in counted.tolist()]
     changed = int(np.count_nonzero(losses))
     with bundle.using_specs():
         plan, spec, again = plan_of(policy), backbones.spec(ORIGINAL), np.array(run.rerun_lengths)
@@ -163,6 +155,8 @@ def _evaluate_encoder(
         truncated=run.truncated,
         seen=ledger.count_seen(rows),
         quality=quality,
+        ranking=of_rankings(rows, run.served, run.original) if ranks else (),
+        vectors=vectors,
         by_class=tuple(classes),
         check=monitored(certificate, ledger, judged) if check else None,
     )
@@ -173,8 +167,9 @@ class _Run:
     losses: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)  # this and the next are of each row of tokens
     depths: list[int] = field(default_factory=list)
-    served: list[Array] = field(default_factory=list)  # logits, where there are labels to judge
-    original: list[Array] = field(default_factory=list)
+    served: list[Any] = field(default_factory=list)  # what `quality.py` reads of each result
+    original: list[Any] = field(default_factory=list)
+    classes: list[tuple[str, ...]] = field(default_factory=list)
     rerun_lengths: list[int] = field(default_factory=list)
     reruns: int = 0
     truncated: int = 0
@@ -186,11 +181,18 @@ def _run_both(
     run, task = _Run(), pipeline.task
     with bar("Running both models", len(rows)) as progress:
         for start in range(0, len(rows), CHUNK):
-            items = [task.encode(row.input, row.where) for row in rows[start : start + CHUNK]]
+            items = [
+                task.encode_for_test(row.input, row.where) for row in rows[start : start + CHUNK]
+            ]
             ours, theirs = (
                 outcomes(x, task, items, batch_size) for x in (pipeline.chain, reference)
             )
-            run.losses += Judge(task, loss, items, theirs).losses(ours).tolist()
+            judge = Judge(task, loss, items, theirs)
+            results = [judge.result(index, outcome) for index, outcome in enumerate(ours)]
+            run.losses += map(loss, results, judge.results)
+            run.served += _kept(task, results)
+            run.original += _kept(task, judge.results)
+            run.classes += classes_of(task, judge.results)
             run.lengths += [len(row.ids) for item in items for row in item.rows]
             run.depths += depths_of(ours).tolist()
             for item, outcome in zip(items, ours, strict=True):
@@ -198,30 +200,16 @@ def _run_both(
                 run.rerun_lengths += [len(item.rows[row].ids) for row in again]
                 run.reruns += outcome.rerun
             run.truncated += sum(item.truncated for item in items)
-            if task.labelled:
-                run.served += list(logits_of(ours))
-                run.original += list(logits_of(theirs))
             progress.update(len(items))
     if not run.depths:
         raise OfframpError("no row has a context")
     return run
 
 
-def _quality(task: str, served: Array, original: Array, gold: Array) -> Quality | None:
-    labelled = ~np.isnan(gold[:, 0])
-    if not labelled.any():
-        return None
-
-    def measure(scores: Array) -> float | None:
-        found, wanted = scores[labelled], gold[labelled]
-        if TASKS[task].objective != "regression":
-            return 1 - float(differs(task, found, wanted).mean())
-        varies = np.ptp(found) > 0 and np.ptp(wanted) > 0
-        return float(np.corrcoef(found[:, 0], wanted[:, 0])[0, 1]) if varies else None
-
-    return Quality(
-        metric="pearson" if TASKS[task].objective == "regression" else "accuracy",
-        rows=int(labelled.sum()),
-        served=measure(served),
-        original=measure(original),
-    )
+def _kept(task: Task, results: list[Any]) -> list[Any]:
+    if task.info.vectors:
+        zeros = [0.0] * task.info.num_outputs
+        return [np.array(each.embedding if each else zeros, np.float32) for each in results]
+    if task.labelled:
+        return list(answers_of(task, results))
+    return results if task.kind == "queries" else []

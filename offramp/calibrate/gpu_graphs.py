@@ -61,6 +61,7 @@ def parts(bundle: AnyBundle, lowering: str, precision: str, measure: str) -> Ite
 
     `measure` is the confidence of an encoder's heads.
     """
+    bundle.require_whole()
     with bundle.using_specs():
         for stem, depth, graph in _parts(bundle, lowering, precision, measure):
             yield Part(f"{stem}.{precision}.{lowering}.onnx", depth, graph)

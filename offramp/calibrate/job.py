@@ -18,7 +18,7 @@ from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import AnyBundle, Bundle, open_bundle, read_manifest
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.losses import certified_name
+from offramp.runtime.losses import certified_name, own_loss_name
 from offramp.runtime.pipelines import full_model, thread_count
 from offramp.runtime.schema import Kind
 
@@ -31,7 +31,7 @@ def calibrate(
     **options: Any,
 ) -> Certificate:
     """Recalibrate in place. The levels that `options` leaves out stay as last certified."""
-    read_manifest(root)  # before the lock, which would create the folder
+    Bundle(root, read_manifest(root)).require_whole()  # before the lock, which creates the folder
     with store.locked(root):
         bundle = open_bundle(root)
         settings = Settings.of(options, _last_levels(bundle, options)).for_task(bundle.info.task)
@@ -105,7 +105,11 @@ def _last_levels(bundle: AnyBundle, options: Mapping[str, Any]) -> dict[str, Any
     if target is None:
         return {}
     last = bundle.certificate(target.certificate)
-    kept = {"tolerance", "confidence", "margin", "consistency"}
+    kept = {"tolerance", "confidence", "consistency", "labels", "hypothesis", "min_cosine"}
+    # Each of these three names what a classifier's promise is about, so one replaces the others.
+    own = options.get("distance") == own_loss_name(bundle.info.task)
+    if not (own or options.keys() & {"margin", "thresholds"}):
+        kept |= {"margin", "thresholds"}
     levels = last.model_dump(include=kept, exclude_none=True)
     levels["per_class"] = bool(last.by_class)
     levels["group_loss"] = "worst" if last.worst_in_group else "mean"

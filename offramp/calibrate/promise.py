@@ -4,11 +4,12 @@ from offramp.calibrate.settings import Settings
 from offramp.data.splits import Splits
 from offramp.runtime.certificate import RowCounts
 from offramp.runtime.losses import Loss
+from offramp.runtime.tasks import Task
 
 WARN_REPEATS = 0.1
 
 
-def promise(settings: Settings, loss: Loss, splits: Splits) -> str:
+def promise(settings: Settings, loss: Loss, splits: Splits, task: Task) -> str:
     if settings.method == "ltt":
         opening = f"With {percent(settings.confidence)} confidence"
     else:
@@ -21,7 +22,16 @@ def promise(settings: Settings, loss: Loss, splits: Splits) -> str:
     else:
         claim = f"this bundle {loss.words} on at most {percent(settings.tolerance)} of"
     sentence = f"{opening}, {claim} {inputs}"
-    if settings.per_class:
+    if settings.labels:
+        sentence += f", for its {len(settings.labels):,} labels and its hypothesis"
+    if task.info.vectors and any(task.info.vectors.prompts.values()):
+        sentence += ", with any of its prompts"
+    if settings.per_class and settings.thresholds:
+        sentence += (
+            f", and also among those to which the original gives {' or '.join(task.classes)}"
+        )
+        sentence += ", for each of these labels" * (len(task.classes) > 1)
+    elif settings.per_class:
         sentence += ", among those of each label that the original gives"
     if settings.conditional and not (splits.grouped or splits.unseen_only or loss.graded):
         sentence += f", so it keeps at least {percent(1 - settings.tolerance)} of its accuracy"

@@ -30,14 +30,11 @@ class Sample:
         means = np.bincount(units, row_losses[self.rows[read]]) / np.bincount(units)
         return np.ceil(means) if self.worst else means  # only losses of 0 or 1 come with `worst`
 
-    def by_class(self, classes: Array, count: int) -> tuple["Sample", ...]:
-        """`classes` [calibration rows] holds numbers below `count`."""
-
-        def part(kept: Array) -> Sample:
-            _, units = np.unique(self.units[kept], return_inverse=True)
-            return Sample(self.rows[kept], units, self.grouped, self.worst)
-
-        return tuple(part(classes[self.rows] == number) for number in range(count))
+    def part(self, chosen: Array) -> "Sample":
+        """`chosen` [calibration rows] says which belong to it."""
+        kept = chosen[self.rows]
+        _, units = np.unique(self.units[kept], return_inverse=True)
+        return Sample(self.rows[kept], units, self.grouped, self.worst)
 
     def p_value(self, row_losses: Array, settings: Settings, level: Fraction) -> float:
         """Rows that are not read yet count as lost, so reading on could only lower the p-value.

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from numbers import Real
 from typing import Any, Self
 
 from offramp.calibrate.pvalues import exact, fewest_rows
@@ -12,9 +13,11 @@ from offramp.graphs.heads import CONFIDENCES
 from offramp.runtime.backends import BACKENDS, require_generation
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.generation.schema import MEASURES
-from offramp.runtime.losses import Given, loss_for
+from offramp.runtime.losses import MIN_COSINE, Given, Loss, loss_for
 from offramp.runtime.pipelines import require_count
+from offramp.runtime.schema import Terms
 from offramp.runtime.tasks import TASKS, Task
+from offramp.runtime.tasks.zero_shot import HYPOTHESIS, check_terms
 
 METHODS = ("ltt", "shared", "independent")
 CONSISTENCIES = ("textual", "risk")
@@ -23,7 +26,12 @@ BOUNDS = ("betting", "hoeffding")
 OPTIONAL_LEVERS = ("exits", "pruning", "rerun", "merging", "drafts", "screen")
 GROUP_LOSSES = ("mean", "worst")
 CALM_TEMPERATURE = 4.0
-FOR_GENERATION = ("consistency", "bound", "decay", "no_screen")
+FOR_ONE_TASK = {
+    "generation": ("consistency", "bound", "decay", "no_screen"),
+    "reranking": ("top_k",),
+    "zero-shot": ("labels", "hypothesis"),
+    "embedding": ("min_cosine",),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,10 @@ class Settings:
     backend: str = "cpu"
     measure: str | None = None
     margin: float | None = None
+    thresholds: Mapping[str, float] = field(default_factory=dict)  # by label
+    labels: tuple[str, ...] = ()
+    hypothesis: str | None = None
+    min_cosine: float | None = None
     conditional: bool = False
     per_class: bool = False
     group_loss: str = "mean"
@@ -58,6 +70,9 @@ class Settings:
                 raise OfframpError(f"{flag} must lie between 0 and 1 (0.05 is 5%), got {level:g}")
         if self.margin is not None and not 0 < self.margin < math.inf:
             raise OfframpError(f"--margin must be a number above 0, got {self.margin:g}")
+        self._check_thresholds()
+        if self.min_cosine is not None and not _is_chance(self.min_cosine):
+            raise OfframpError(f"--min-cosine must lie between 0 and 1, got {self.min_cosine!r}")
         look_up(dict.fromkeys(METHODS), self.method, "method")
         named = {
             "measure": (*CONFIDENCES, *MEASURES),
@@ -89,12 +104,26 @@ class Settings:
                 "--method ltt, or pass --no-per-class --group-loss mean"
             )
 
+    def _check_thresholds(self) -> None:
+        if not isinstance(self.thresholds, Mapping):
+            raise OfframpError(f"thresholds must map labels to scores, got {self.thresholds!r}")
+        for label, each in self.thresholds.items():
+            if not (isinstance(label, str) and _is_chance(each)):
+                raise OfframpError(
+                    f"a threshold is a label's name and a score between 0 and 1, got {label!r} "
+                    f"and {each!r}"
+                )
+        if self.thresholds and self.margin:
+            raise OfframpError("--threshold and --margin are two promises; give one of them")
+
     @classmethod
     def of(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Self:
         named = given.get("without", ())
         without = (named,) if isinstance(named, str) else tuple(named)
         without += ("screen",) if given.get("no_screen") else ()
-        settings = cls(**{**defaults, **given, "without": without})
+        if isinstance(labels := given.get("labels", defaults.get("labels", ())), str):
+            raise OfframpError(f"labels must be a list, got {labels!r}")
+        settings = cls(**{**defaults, **given, "without": without, "labels": tuple(labels)})
         if "confidence" in given and settings.method != "ltt":
             raise OfframpError(
                 f"--method {settings.method} bounds an average: it has no --confidence"
@@ -105,23 +134,22 @@ class Settings:
         """Refuse what does not apply to `task`."""
         if generation := task == "generation":
             require_generation(self.backend)
-        facts = Task if generation else TASKS[task]
-        ranks, regresses = facts.objective == "ranking", facts.objective == "regression"
+        facts: type[Task] = Task if generation else TASKS[task]
+        regresses = facts.objective == "regression"
         if self.measure is not None:
             offered = MEASURES if generation else CONFIDENCES
             look_up(dict.fromkeys(offered), self.measure, f"{task} measure")
-        for name in FOR_GENERATION:
-            if not generation and getattr(self, name):
-                flag = "--" + name.replace("_", "-")
-                raise OfframpError(f"{flag} is for generation, and this model's task is {task}")
+        for owner, names in FOR_ONE_TASK.items():
+            if task != owner and (given := [x for x in names if getattr(self, x)]):
+                flag = "--" + given[0].replace("_", "-").replace("labels", "label")
+                raise OfframpError(f"{flag} is for {owner}, and this model's task is {task}")
+        self._check_scores(task, facts)
         if generation and self.method != "ltt":
             raise OfframpError(f"--method {self.method} is for labels; generation needs ltt")
         if generation and self.conditional:
             raise OfframpError("--conditional is for labels; for texts, use --consistency risk")
-        if self.top_k is not None and not ranks:
-            raise OfframpError(f"--top-k is for reranking, and this model's task is {task}")
-        top_k = (self.top_k or 1) if ranks else None
-        graded = loss_for(task, self.margin, top_k, self.distance).graded
+        filled = self._with_defaults(task, facts)
+        graded = filled.loss(task, self.margin).graded
         if self.worst_in_group and graded:
             raise OfframpError(
                 "--group-loss worst is for losses of 0 or 1, not for generation or a graded one"
@@ -130,21 +158,54 @@ class Settings:
             raise OfframpError(
                 f"--method {self.method} is for a single row's loss of 0 or 1; use ltt"
             )
-        if self.per_class and not facts.one_label:
+        if self.per_class and not (facts.one_label or self.thresholds):
             raise OfframpError(
                 f"--per-class is for classification, and this model's task is {task}"
+                + "; name its labels with --threshold" * facts.scored
             )
         if self.conditional and not facts.labelled:
             raise OfframpError(f"--conditional is for labels, and this model's task is {task}")
         if self.measure is not None and facts.row_groups:
             raise OfframpError(f"{task} has one kind of confidence; leave out --measure")
-        if not regresses and self.margin is not None:
-            raise OfframpError(f"--margin is for regression, and this model's task is {task}")
         if regresses and self.measure == "softmax":
             raise OfframpError("a regression has no softmax confidence; use --measure meta")
         if regresses and self.conditional:
             raise OfframpError("--conditional bounds accuracy, which a regression does not have")
-        return replace(self, generation=generation, graded=graded and not generation, top_k=top_k)
+        return replace(filled, generation=generation, graded=graded and not generation)
+
+    def _check_scores(self, task: str, facts: type[Task]) -> None:
+        if self.thresholds and not facts.scored:
+            raise OfframpError(f"--threshold is for classifiers, and this model's task is {task}")
+        if self.margin and not (facts.scored or facts.objective == "regression"):
+            raise OfframpError(
+                f"--margin is for regression and classifiers, and this model's task is {task}"
+            )
+        if facts.scored and (self.thresholds or self.margin):
+            flag = "--threshold" if self.thresholds else "--margin"
+            if self.conditional:
+                raise OfframpError(f"--conditional bounds accuracy, which {flag} does not promise")
+            if self.measure:
+                raise OfframpError(f"{flag} has a confidence of its own; leave out --measure")
+
+    def _with_defaults(self, task: str, facts: type[Task]) -> Self:
+        if task == "reranking":
+            return replace(self, top_k=self.top_k or 1)
+        if task == "zero-shot":
+            hypothesis = HYPOTHESIS if self.hypothesis is None else self.hypothesis
+            check_terms(self.labels, hypothesis)
+            return replace(self, hypothesis=hypothesis)
+        if not facts.exits:
+            without = (*self.without, "exits", "rerun")
+            return replace(self, min_cosine=self.min_cosine or MIN_COSINE, without=without)
+        return self
+
+    def loss(self, task: str, margin: float | None) -> Loss:
+        return loss_for(task, margin, self.top_k, self.distance, self.thresholds, self.min_cosine)
+
+    @property
+    def terms(self) -> Terms:
+        thresholds = {label: float(each) for label, each in self.thresholds.items()}
+        return Terms(thresholds=thresholds, labels=self.labels, hypothesis=self.hypothesis)
 
     @property
     def encoder_measure(self) -> str:
@@ -188,6 +249,10 @@ class Settings:
         if self.method == "ltt":
             return fewest_rows(self.test(grouped), self.epsilon, self.delta)
         return math.ceil(1 / self.epsilon - 1)
+
+
+def _is_chance(value: object) -> bool:
+    return isinstance(value, Real) and 0 < float(value) < 1
 
 
 def _decays(asked: str | None) -> tuple[float | None, ...]:

@@ -30,8 +30,13 @@ def artifacts(bundle: AnyBundle, policy_file: str, graphs: list[str]) -> dict[st
 
 
 def write_target(
-    bundle: AnyBundle, policy_file: str, certificate: Certificate, ledger: Ledger
+    bundle: AnyBundle,
+    policy_file: str,
+    certificate: Certificate,
+    ledger: Ledger,
+    version: int = FIRST_FORMAT,
 ) -> None:
+    """`version` is the oldest format that can hold the policy."""
     backend = certificate.backend
     kept = list(_kept(bundle, policy_file, certificate))
     others = [bundle.only(backend, target).target(backend)[1] for target in kept]
@@ -43,7 +48,7 @@ def write_target(
     for target in set(manifest.all_targets) - {new}:
         names = [target.certificate, *bundle.certificate(target.certificate).artifacts]
         files |= {name: manifest.files[name] for name in names}
-    needed = max(certificate.format_version, SAMPLING_FORMAT if kept else FIRST_FORMAT)
+    needed = max(version, certificate.format_version, SAMPLING_FORMAT if kept else FIRST_FORMAT)
     update = {
         "format_version": max(manifest.format_version, needed),
         "ledger": ledger_file,

@@ -26,8 +26,9 @@ def cli() -> None:
 @click.option(
     "--task",
     metavar="NAME",
-    help="classification, multi-label, regression, reranking, token-classification, "
-    "question-answering, image-classification or generation.  [default: the checkpoint's]",
+    help="classification, multi-label, regression, reranking, zero-shot, embedding, "
+    "token-classification, question-answering, image-classification or generation.  "
+    "[default: the checkpoint's]",
 )
 @click.option("--max-length", type=options.COUNT, help="Tokens kept.  [default: the model's limit]")
 @click.option(
@@ -58,7 +59,7 @@ def export(
     columns: dict[str, str],
     **settings: Any,
 ) -> None:
-    """Export MODEL (a hub name or a folder) to BUNDLE, and certify it."""
+    """Export MODEL (a folder, a hub name or NAME@REVISION) to BUNDLE, and certify it."""
     from offramp.export import job
 
     job.export(model, bundle, data, calibration_data, columns, **options.given(settings))
@@ -93,6 +94,8 @@ def calibrate(
 @options.columns
 @options.full
 @on_mismatch
+@click.option("--all-scores", is_flag=True, help="Classifiers: also print every label's score.")
+@click.option("--prompt-name", metavar="NAME", help="Embeddings: one of the model's saved prompts.")
 @click.option("--max-new-tokens", type=options.COUNT, help="Generation.  [default: as certified]")
 @click.option("--color", is_flag=True, help="Generation: print text, coloured by exit layer.")
 @options.batch_size
@@ -107,11 +110,13 @@ def run(
     batch_size: int,
     max_new_tokens: int | None,
     color: bool,
+    all_scores: bool,
+    prompt_name: str | None,
     **settings: Any,
 ) -> None:
     """Answer each TEXT or each row of --data, as JSON Lines in input order."""
-    from offramp.cli.run import print_answers, rows_of
-    from offramp.runtime.model import info_of, load
+    from offramp.cli.run import print_answers, prompted, rows_of
+    from offramp.runtime.model import info_of, load, require_scores
 
     if bool(texts) == (data is not None):
         raise click.UsageError("give either TEXT arguments or --data FILE")
@@ -122,8 +127,13 @@ def run(
             raise click.UsageError(
                 "--color and --max-new-tokens are for bundles that generate text"
             )
+        if prompt_name is not None and info_of(model).task != "embedding":
+            raise click.UsageError("--prompt-name is for embeddings")
+        if all_scores:
+            require_scores(model, "--all-scores")
         rows = rows_of(info_of(model).kind, texts, text_pairs, data, columns)
-        print_answers(model, rows, batch_size, max_new_tokens, color)
+        rows = rows if prompt_name is None else prompted(rows, prompt_name)
+        print_answers(model, rows, batch_size, max_new_tokens, color, all_scores)
 
 
 @cli.command()
@@ -217,6 +227,17 @@ def inspect(bundle: Path, as_json: bool) -> None:
 
     found = reading(bundle, all_as_json if as_json else describe_all)
     click.echo(json.dumps(found, indent=2) if as_json else found)
+
+
+@cli.command()
+@options.bundle
+@click.argument("target", type=options.PATH)
+def slim(bundle: Path, target: Path) -> None:
+    """Copy only what BUNDLE serves to TARGET, which is smaller and quicker to load."""
+    from offramp.calibrate.slim import GIVEN_UP, slim
+
+    whole, kept = slim(bundle, target)
+    click.echo(f"Wrote {target}: {kept / 1e6:,.0f} of {whole / 1e6:,.0f} MB\n{GIVEN_UP}", err=True)
 
 
 cli.add_command(serve)

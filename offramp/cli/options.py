@@ -17,6 +17,18 @@ def _parse_columns(_: click.Context, __: click.Parameter, value: tuple[str, ...]
     return parse_columns(value)
 
 
+def _parse_thresholds(
+    _: click.Context, __: click.Parameter, value: tuple[str, ...]
+) -> dict[str, float] | None:
+    found = {}
+    for assignment in value:
+        label, equals, score = assignment.rpartition("=")
+        if not equals or label in found:
+            raise click.BadParameter(f"give LABEL=SCORE once for each label, got {assignment!r}")
+        found[label] = click.FLOAT(score)
+    return found or None
+
+
 bundle = click.argument("bundle", type=PATH)
 folder_or_repository = click.argument("bundle")
 full = click.option("--full", is_flag=True, help="Serve the fp32 reference, with no exits.")
@@ -73,7 +85,31 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
         click.option(
             "--margin",
             type=float,
-            help=f"Regression: how far a score may move.  [default: {margin}]",
+            help=f"How far a score may move.  [default for a regression: {margin}]",
+        ),
+        click.option(
+            "--threshold",
+            "thresholds",
+            multiple=True,
+            metavar="LABEL=SCORE",
+            callback=_parse_thresholds,
+            help="Classifiers: promise which labels score above theirs. It may be repeated.",
+        ),
+        click.option(
+            "--label",
+            "labels",
+            multiple=True,
+            metavar="TEXT",
+            callback=lambda _, __, value: value or None,
+            help="Zero-shot: a label to choose among. Give it once for each.",
+        ),
+        click.option(
+            "--hypothesis", metavar="TEXT", help="Zero-shot.  [default: This example is {}.]"
+        ),
+        click.option(
+            "--min-cosine",
+            type=float,
+            help="Embeddings: the least to the original's vector.  [default: 0.99]",
         ),
         click.option(
             "--precision",

@@ -9,7 +9,7 @@ from offramp.runtime.bundle import AnyBundle, GeneratorBundle
 from offramp.runtime.certificate import MORE_ROWS, Certificate
 from offramp.runtime.errors import printable
 from offramp.runtime.loop import ALWAYS
-from offramp.runtime.schema import UNPRUNED, ModelInfo, Policy
+from offramp.runtime.schema import UNPRUNED, ModelInfo, Policy, Vectors
 from offramp.runtime.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -17,17 +17,19 @@ if TYPE_CHECKING:
     from offramp.calibrate.generation.evaluate import TextEvaluation
 
 WORTH_MORE_ROWS = 1.03
+METRICS = {"mrr": "MRR", "ndcg@10": "nDCG@10"}
 
 
 def describe_bundle(bundle: AnyBundle) -> str:
-    info = bundle.info
-    size = sum(bundle.path(name).stat().st_size for name in bundle.manifest.files)
+    info, manifest = bundle.info, bundle.manifest
+    source = f"{info.source}@{info.revision}" if info.revision else info.source
+    size = f"{bundle.size / 1e6:,.0f} MB" + " (a slim copy)" * manifest.slim
     lines = [
-        ("Model", f"{info.source} ({info.family}, {info.num_layers} layers)"),
+        ("Model", f"{source} ({info.family}, {info.num_layers} layers)"),
         *(_model(info) if isinstance(info, ModelInfo) else text_report.model(info)),
         (
             "Bundle",
-            f"format {bundle.manifest.format_version}, {size / 1e6:,.0f} MB, all hashes match",
+            f"format {manifest.format_version}, {size}, all hashes match",
         ),
     ]
     targets = (describe_target(bundle, backend) for backend in bundle.manifest.targets)
@@ -39,6 +41,7 @@ def _model(info: ModelInfo) -> list[tuple[str, str]]:
     named = TASKS[info.task].objective in ("softmax", "sigmoid")
     given = {True: "pairs of texts", False: "single texts", "queries": "a query and its documents"}
     limit = "in windows of" if TASKS[info.task].windows else "cut to"
+    compared = "vectors" if info.vectors else "logits"
     return [
         ("Task", info.task + (f": {labels}" if named else "")),
         (
@@ -47,9 +50,19 @@ def _model(info: ModelInfo) -> list[tuple[str, str]]:
             if info.kind in given
             else "images",
         ),
-        ("Parity", f"logits within {info.parity_error:.1g} of transformers at export"),
+        *([("Vectors", _vectors(info.vectors))] if info.vectors else []),
+        (
+            "Parity",
+            f"{compared} within {info.parity_error:.1g} of transformers at export",
+        ),
         *[("Pruned", ", ".join(info.pruned))] * bool(info.pruned),
     ]
+
+
+def _vectors(vectors: Vectors) -> str:
+    parts = [f"{vectors.dimensions:,} numbers", f"{' and '.join(vectors.pooling)} pooling"]
+    parts += ["normalized"] * vectors.normalized
+    return ", ".join(parts + [f"{name} {text!r}" for name, text in vectors.prompts.items() if text])
 
 
 def describe_target(bundle: AnyBundle, backend: str) -> str:
@@ -71,6 +84,8 @@ def describe_target(bundle: AnyBundle, backend: str) -> str:
     evidence += ")" if certificate.p_value is None else f", p = {certificate.p_value:.2g})"
     lines = [
         ("Serves", serves),
+        *[("Labels", ", ".join(certificate.labels))] * bool(certificate.labels),
+        *([("Hypothesis", certificate.hypothesis)] if certificate.hypothesis else []),
         ("Mean depth", f"{certificate.mean_depth:.2f} of {bundle.info.num_layers} layers"),
         ("Speed-up", gain),
         (
@@ -100,7 +115,9 @@ def _serves(info: ModelInfo, policy: Policy, certificate: Certificate) -> str:
     elif policy.stages[0].threshold == ALWAYS:
         parts.append(f"every row leaves after layer {certificate.exits[0]}")
     else:
-        measure = "" if TASKS[info.task].row_groups else f" ({policy.measure})"
+        measure = (
+            "" if TASKS[info.task].row_groups or not policy.measure else f" ({policy.measure})"
+        )
         parts.append(exits_after(certificate.exits) + measure)
     if policy.rerun:
         parts.append(f"{certificate.rerun_share or 0:.1%} rerun in {policy.rerun.precision}")
@@ -184,12 +201,18 @@ def _labels(found: "Evaluation") -> list[tuple[str, str]]:
         *[("Rerun", f"{found.reruns:,} of {found.rows:,} {unit}")] * bool(found.reruns),
         ("FLOPs saved", f"{found.flops_saved:.1%}"),
     ]
-    if quality := found.quality:
+    if vectors := found.vectors:
+        lines.append(
+            ("Cosine", f"{vectors.mean_cosine:.4f} on average, {vectors.least_cosine:.4f} at least")
+        )
+        if (overlap := vectors.neighbour_overlap) is not None:
+            lines.append(("Neighbours", f"{overlap:.1%} of the original's ten nearest are found"))
+    for quality in filter(None, (found.quality, *found.ranking)):
         style = ".2%" if quality.metric == "accuracy" else ".4f"
         served, original = (
             "undefined" if x is None else format(x, style)
             for x in (quality.served, quality.original)
         )
-        text = f"{served} served, {original} original, on {quality.rows:,} labelled rows"
-        lines.append((quality.metric.capitalize(), text))
+        text = f"{served} served, {original} original, on {quality.rows:,} labelled {unit}"
+        lines.append((METRICS.get(quality.metric, quality.metric.capitalize()), text))
     return lines

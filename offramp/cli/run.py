@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -15,11 +16,12 @@ from offramp.cli.colors import colored, legend
 from offramp.data.queries import queries
 from offramp.data.records import usable
 from offramp.data.rows import Row, read_pairs, read_rows
-from offramp.runtime.errors import OfframpError
+from offramp.runtime.errors import OfframpError, warn
 from offramp.runtime.generation.pipeline import DecoderPipeline
 from offramp.runtime.inputs import parse_input
-from offramp.runtime.model import Model, info_of, pipeline_of
+from offramp.runtime.model import Model, beyond_the_top, info_of, pipeline_of
 from offramp.runtime.schema import Kind
+from offramp.runtime.tasks.labels import printed
 
 BATCHES_SORTED_TOGETHER = 16
 
@@ -41,8 +43,17 @@ def rows_of(
     return queries(rows) if kind == "queries" else rows
 
 
+def prompted(rows: Iterator[Row], name: str) -> Iterator[Row]:
+    return (replace(row, input={"text": row.input.text, "prompt_name": name}) for row in rows)
+
+
 def print_answers(
-    model: Model, rows: Iterator[Row], batch_size: int, max_new_tokens: int | None, color: bool
+    model: Model,
+    rows: Iterator[Row],
+    batch_size: int,
+    max_new_tokens: int | None,
+    color: bool,
+    all_scores: bool = False,
 ) -> None:
     answered = _answered(model, rows, batch_size, max_new_tokens)
     if color:
@@ -50,8 +61,12 @@ def print_answers(
         for _, result in answered:
             click.echo(colored(cast(DecoderPipeline, pipeline_of(model)), result), color=True)
         return
-    ranks = info_of(model).kind == "queries"
-    for name, fields in _by_pair(answered) if ranks else ((x.id, r.to_dict()) for x, r in answered):
+    lines: Iterator[tuple[Any, dict[str, Any]]]
+    if info_of(model).kind == "queries":
+        lines = _by_pair(model, answered)
+    else:
+        lines = ((row.id, printed(result, all_scores)) for row, result in answered)
+    for name, fields in lines:
         named = {} if usable(name, "the id (--column id= ignores it)") is None else {"id": name}
         click.echo(json.dumps(named | fields, default=str))
 
@@ -79,9 +94,12 @@ def naming(places: Sequence[str]) -> Iterator[None]:
         raise OfframpError(message) from error
 
 
-def _by_pair(answered: Iterator[tuple[Row, Any]]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    lines = {}
+def _by_pair(
+    model: Model, answered: Iterator[tuple[Row, Any]]
+) -> Iterator[tuple[Any, dict[str, Any]]]:
+    lines, longest = {}, 0
     for row, found in answered:
+        longest = max(longest, len(found.order))
         for rank, index in enumerate(found.order, 1):
             place, name = row.members[index]
             fields = {
@@ -93,4 +111,6 @@ def _by_pair(answered: Iterator[tuple[Row, Any]]) -> Iterator[tuple[Any, dict[st
                 name,
                 fields | {x: True for x in ("truncated", "rerun") if getattr(found, x)},
             )
+    if note := beyond_the_top(model.certificate, longest):
+        warn(note)
     return (lines[place] for place in range(len(lines)))

@@ -20,7 +20,7 @@ _TRUTH = {"false": "0", "true": "1"}
 def gold_scores(rows: Sequence[Row], task: str, labels: Sequence[str]) -> Array:
     """[rows, names]: the scores of a model that is always right. NaN where a row has no label.
 
-    Classes with one name are one column, as in `by_name`.
+    Classes with one name are one column, since results show only names.
     """
     gold = np.zeros((len(rows), len(labels)))
     for scores, row in zip(gold, rows, strict=True):
@@ -32,11 +32,11 @@ def gold_scores(rows: Sequence[Row], task: str, labels: Sequence[str]) -> Array:
             scores[[_index(name, labels, row) for name in _label_set(row, labels)]] = 1
         else:
             scores[_index(row.label, labels, row)] = 1
-    return by_name(gold, labels)
+    return _by_name(gold, labels)
 
 
-def by_name(scores: Array, labels: Sequence[str]) -> Array:
-    """[rows, labels] to [rows, names]. Results show only names, and ImageNet has two cranes."""
+def _by_name(scores: Array, labels: Sequence[str]) -> Array:
+    """[rows, labels] to [rows, names]. ImageNet has two cranes."""
     places = {name: place for place, name in enumerate(names_of(labels))}
     merged = np.full((len(places), len(scores)), -np.inf)
     with np.errstate(invalid="ignore"):

@@ -58,4 +58,5 @@ def _stand_together(members: Members) -> bool:
 def _query(members: Members, documents: Sequence[str]) -> Row:
     _, first = members[0]
     asked = parse_input((first.input.text, documents), "queries", first.where)
-    return Row(asked, first.where, group=first.group)
+    labels = {pair.input.text_pair: pair.label for _, pair in reversed(members)}
+    return Row(asked, first.where, tuple(labels[each] for each in documents), first.group)

@@ -8,7 +8,7 @@ from typing import Any
 class Row:
     input: Any  # a Text, a Query or a Picture
     where: str  # file and line, for messages
-    label: Any = None
+    label: Any = None  # for a query, one for each document
     group: str | None = None
     id: Any = None
     references: Any = None

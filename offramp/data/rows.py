@@ -1,7 +1,9 @@
 """Rows of a data file, under offramp's field names."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -79,9 +81,13 @@ def read_pairs(source: Source, columns: Mapping[str, str]) -> Iterator[Row]:
         is_list = isinstance(second := usable(fields.get("text_pair"), where), list | tuple)
         if is_list and not second:
             raise OfframpError(f"{where}: the list of documents is empty")
-        for document in second if is_list else [second]:
+        documents = second if is_list else [second]
+        labels = _grades(fields.get("label")) if is_list else [fields.get("label")]
+        if not isinstance(labels, list | tuple) or len(labels) != len(documents):
+            labels = [None if labels is None else [labels]] * len(documents)  # which is no grade
+        for document, label in zip(documents, labels, strict=True):
             pair = _texts(fields | {"text_pair": document}, where, True)
-            yield replace(_row(pair, fields, where), listed=is_list)
+            yield replace(_row(pair, fields | {"label": label}, where), listed=is_list)
 
 
 def kind_of(rows: Sequence[Row]) -> Kind:
@@ -154,6 +160,13 @@ def _documents(cell: Any, where: str) -> Any:
             "one document a row, pass --column document=NAME"
         )
     return found
+
+
+def _grades(cell: Any) -> Any:
+    """The list that a cell holds as JSON. Anything else stays as it is."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell) if isinstance(cell, str) and cell.strip() else cell or None
+    return cell
 
 
 def _texts(fields: dict[str, Any], where: str, kind: Kind | None) -> Any:

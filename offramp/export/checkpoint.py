@@ -4,14 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from offramp.export import cross_encoder
+from offramp.export import sentence_models
 from offramp.export.families import FAMILIES, FOR_IMAGES, check_options
 from offramp.export.generation.families import GENERATORS
 from offramp.export.images import preprocessing
 from offramp.export.pretrained import (
+    MERGE_FIRST,
     check_labels,
     check_stock,
     from_pretrained,
@@ -19,18 +21,22 @@ from offramp.export.pretrained import (
     load_weights,
 )
 from offramp.runtime.errors import OfframpError, look_up
-from offramp.runtime.schema import Activation, Tokenization
+from offramp.runtime.schema import Activation, Tokenization, Vectors
 from offramp.runtime.tasks import TASKS
 from offramp.runtime.tasks.answers import WINDOW
 from offramp.runtime.tasks.base import SEQUENCE
 
 WHAT_WORKS = (
-    "offramp exports fine-tuned classifiers, regressors, rerankers, taggers and extractive "
-    f"question answerers of: {', '.join(FAMILIES)}"
+    "offramp exports fine-tuned classifiers, regressors, rerankers, taggers, extractive "
+    f"question answerers and sentence-transformers' embedding models of: {', '.join(FAMILIES)}"
 )
 # The end of transformers' class name, for tasks other than those of a sequence classifier.
-HEADS = {name: task.architecture for name, task in TASKS.items() if task.architecture != SEQUENCE}
-SCORED = [name for name, task in TASKS.items() if task.objective in ("regression", "ranking")]
+HEADS = {
+    name: task.architecture
+    for name, task in TASKS.items()
+    if task.architecture not in (SEQUENCE, "")
+}
+SCORED = ("regression", "reranking")
 
 
 @dataclass(frozen=True)
@@ -43,12 +49,13 @@ class Checkpoint:
     tokenization: Tokenization
     described: bytes  # the content of `tokenization.file`
     retasked: bool  # `--task` asks for another score than the pipeline's
-    cross_encoder: Any  # where sentence-transformers is what the user runs
+    sentence_model: Any = None  # where sentence-transformers is what the user runs
+    vectors: Vectors | None = None
 
 
 def source_name(source: str) -> str:
     """For the bundle, which holds no path of the user's."""
-    return Path(source).resolve().name if Path(source).is_dir() else source
+    return Path(source).resolve().name if Path(source).is_dir() else str(source)
 
 
 def load_config(source: str) -> Any:
@@ -57,11 +64,10 @@ def load_config(source: str) -> Any:
     if source.startswith((".", "/", "~")) and not Path(source).is_dir():
         raise OfframpError(f"cannot load model {source}: no such folder")
     # Without peft, transformers would load the base model beside it and ignore the adapter.
-    if from_pretrained(lambda name, **_: find_adapter_config_file(name), source):
-        raise OfframpError(
-            f"{source} holds a LoRA or other PEFT adapter; merge it first, with peft's "
-            "`merge_and_unload().save_pretrained(FOLDER)`, and export that folder"
-        )
+    if from_pretrained(
+        lambda name, revision, **_: find_adapter_config_file(name, revision=revision), source
+    ):
+        raise OfframpError(f"{source} has an adapter_config.json. {MERGE_FIRST}")
     config = from_pretrained(transformers.AutoConfig.from_pretrained, source)
     check_stock(source, config)
     if config.model_type not in FAMILIES | GENERATORS:
@@ -69,39 +75,59 @@ def load_config(source: str) -> Any:
             f"{source} is a {config.model_type} model; {WHAT_WORKS}; and text generators of: "
             + ", ".join(GENERATORS)
         )
+    if sizes := _modular_outputs(source):
+        config.num_labels, config.architectures = sizes, None
     return config
+
+
+def _modular_outputs(source: str) -> int | None:
+    """Of a cross-encoder whose head is made of modules, and so is not in its config."""
+    if sentence_models.saved_as(source) != sentence_models.CROSS_ENCODER:
+        return None
+    sizes = [each.get("out_features") for each in sentence_models.dense_modules(source)]
+    return sizes[-1] if sizes else None
 
 
 def load_checkpoint(
     source: str, config: Any, task: str | None, max_length: int | None, pairs: bool
 ) -> Checkpoint:
     task, activation = task_of(source, config, task)
-    retasked = task not in HEADS and activation != _of_sequences(config, None)[1]
     check_options(config)
-    taught = "DeiTForImageClassificationWithTeacher"
-    name = (
-        taught if taught in (config.architectures or ()) else "AutoModel" + TASKS[task].architecture
-    )
+    if task == "embedding":
+        return _embedder(source, max_length)
+    retasked = task not in HEADS and activation != _of_sequences(config, None)[1]
     check_labels(source, config, task)
-    model, encoder = load_weights(source, name, f"; {WHAT_WORKS}"), None
+    labels = tuple(str(config.id2label[i]) for i in range(config.num_labels))
+    modular, encoder = _modular_outputs(source), None
+    if modular and (not pairs or task == "zero-shot"):
+        raise OfframpError(
+            f"{source} is a cross-encoder made of modules, which scores pairs of texts"
+        )
+    taught = "DeiTForImageClassificationWithTeacher"
+    name = taught if taught in (config.architectures or ()) else "AutoModel"
+    name += TASKS[task].architecture * (name != taught and not modular)
+    model = load_weights(source, name, f"; {WHAT_WORKS}")
     if TASKS[task].kind == "images":
         tokenizer, tokenization, described = _for_images(source, model, max_length)
-    else:
-        tokenizer = load_tokenizer(source, model)
-        if (
-            task not in HEADS
-            and pairs
-            and (TASKS[task].kind == "queries" or cross_encoder.saved_as_one(source))
-        ):
-            encoder = cross_encoder.load(source, config)
-            tokenizer = encoder.tokenizer
-            tokenizer.model_max_length = cross_encoder.limit(encoder)
-        tokenization = _tokenization(source, model, tokenizer, task, max_length, pairs)
-        if encoder is not None:
-            tokenization = cross_encoder.followed(encoder, tokenization)
-            activation = cross_encoder.activation(encoder) if task in SCORED else activation
-        described = tokenizer.backend_tokenizer.to_str()
-    labels = tuple(str(config.id2label[i]) for i in range(config.num_labels))
+        return Checkpoint(
+            model, tokenizer, task, activation, labels, tokenization, described.encode(), retasked
+        )
+    tokenizer = load_tokenizer(source, model)
+    saved = sentence_models.saved_as(source) == sentence_models.CROSS_ENCODER
+    if task not in HEADS and pairs and (TASKS[task].kind == "queries" or saved):
+        encoder = sentence_models.load_cross_encoder(source, config)
+        tokenizer = sentence_models.tokenizer_of(encoder)
+        model = sentence_models.stacked(source, encoder, model) if len(encoder) > 1 else model
+    tokenization = _tokenization(
+        source, model, tokenizer, task, max_length, pairs or task == "zero-shot"
+    )
+    if encoder is not None:
+        tokenization = sentence_models.followed(encoder, tokenization)
+        activation = sentence_models.activation(encoder) if task in SCORED else activation
+    if task == "zero-shot":  # its pipeline cuts the text, and never the hypothesis
+        tokenization = tokenization.model_copy(update={"truncation": "only_first"})
+        labels = (labels[_keep_entailment(source, model)],)
+    described = tokenizer.backend_tokenizer.to_str()
     return Checkpoint(
         model,
         tokenizer,
@@ -113,6 +139,40 @@ def load_checkpoint(
         retasked,
         encoder,
     )
+
+
+def _embedder(source: str, max_length: int | None) -> Checkpoint:
+    body = load_weights(source, "AutoModel")
+    load_tokenizer(source, body)  # for its checks
+    embedder = sentence_models.load_embedder(source)
+    model = sentence_models.stacked(source, embedder, body)
+    tokenizer = sentence_models.tokenizer_of(embedder)
+    return Checkpoint(
+        model=model,
+        tokenizer=tokenizer,
+        task="embedding",
+        activation="none",
+        labels=("embedding",),
+        tokenization=_tokenization(source, model, tokenizer, "embedding", max_length, False),
+        described=tokenizer.backend_tokenizer.to_str().encode(),
+        retasked=False,
+        sentence_model=embedder,
+        vectors=sentence_models.vectors(embedder, model),
+    )
+
+
+def _keep_entailment(source: str, model: Any) -> int:
+    """Cuts the model's other outputs off, and returns the number that this one had."""
+    named = model.config.label2id or {}
+    found = [int(x) for label, x in named.items() if str(label).lower().startswith("entail")]
+    if not found or found[0] >= model.config.num_labels:
+        raise OfframpError(
+            f"zero-shot needs an NLI model with `entailment` in its label2id, and {source} has "
+            + (", ".join(map(str, named)) or "no label2id")
+        )
+    *_, last = (each for each in model.classifier.modules() if isinstance(each, torch.nn.Linear))
+    last.weight, last.bias = (torch.nn.Parameter(x[found[:1]]) for x in (last.weight, last.bias))
+    return found[0]
 
 
 def task_of(source: str, config: Any, asked: str | None) -> tuple[str, Activation]:
@@ -127,7 +187,14 @@ def task_of(source: str, config: Any, asked: str | None) -> tuple[str, Activatio
     )
     name = (config.architectures or [usual])[0]
     found = next((task for task, head in HEADS.items() if head in name), None)
-    if found is None and not name.endswith(SEQUENCE):
+    bare = found is None and not name.endswith(SEQUENCE)
+    if asked == "embedding" or (bare and asked is None):
+        saved = sentence_models.saved_as(source)
+        if config.model_type not in FOR_IMAGES and (saved or (bare and asked)):
+            return "embedding", "none"
+        if asked:
+            raise OfframpError(f"--task {asked} does not fit a {name}")
+    if bare:
         raise OfframpError(
             f"{source} is a {name}, with no trained head that offramp serves; {WHAT_WORKS}"
         )
@@ -151,10 +218,12 @@ def _of_sequences(config: Any, asked: str | None) -> tuple[str, Activation]:
     else:
         found = "regression" if single else "classification"
     task = asked or found
-    if task in (["classification"] if single else SCORED):
+    if task in (["classification", "zero-shot"] if single else SCORED):
         raise OfframpError(f"--task {task} does not fit a model with {config.num_labels} output(s)")
     if task == "classification":
         return task, "softmax"
+    if task == "zero-shot":
+        return task, "none"
     return task, "none" if (task, problem) == ("regression", "regression") else "sigmoid"
 
 

@@ -31,7 +31,7 @@ def announce(backbone: Backbone, task: Task, splits: Splits, prunes: bool) -> No
     chain.run(rows[:count], count)
     seconds = (perf_counter() - start) / lengths[:count].sum()
 
-    an_input, (usual, most) = lengths.sum() / len(items), token_limits(backbone.spec, lengths)
+    an_input, (usual, most) = lengths.sum() / len(items), token_limits(backbone.spec, lengths, task)
     real = min(an_input * len(splits.fit), most)
     examples = max(real, min(usual, real * (1 + MOST_SPLICES_A_ROW)))
     tokens = FIXED_TOKENS + EXAMPLE * examples

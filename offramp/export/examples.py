@@ -15,6 +15,7 @@ from offramp.export.backbone import Backbone
 from offramp.export.states import BYTES, StateFile
 from offramp.graphs.flops import original_flops
 from offramp.graphs.spec import EncoderSpec
+from offramp.graphs.stages import last_stage
 from offramp.progress import bar
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
@@ -23,6 +24,7 @@ from offramp.runtime.tasks import Item, Task
 from offramp.runtime.tokenizer import Tokens
 
 MOST_TOKENS = 600_000
+TOKENS_WITHOUT_HEADS = 30_000  # for int8 and pruning alone
 MOST_BYTES = 3 << 30  # of their states, which lie on disk while the heads are trained
 FEWEST_INPUTS = 20  # however long they are
 # Splices fill what the real rows leave of this much work: 300,000 tokens of a DistilBERT.
@@ -53,7 +55,7 @@ def make_examples(
 ) -> Examples:
     """`given` come shuffled, and only the first are used. `file` takes the states."""
     spec, items, tokens = backbone.spec, [], 0
-    _, most = token_limits(spec, np.ones(1, int))
+    _, most = token_limits(spec, np.ones(1, int), task)
     for row in given:
         items.append(task.encode(row.input, row.where))
         tokens += sum(len(each.ids) for each in items[-1].rows)
@@ -65,7 +67,7 @@ def make_examples(
 
     real = seen + unseen
     lengths = np.array([len(row.ids) for row in real])
-    spare, rng = token_limits(spec, lengths)[0] - tokens, random.Random(SEED)
+    spare, rng = token_limits(spec, lengths, task)[0] - tokens, random.Random(SEED)
     made = [
         _take(
             _mixed(task, [row.input for row in given[part]], rows, rng),
@@ -74,21 +76,27 @@ def make_examples(
         )
         for part, rows in zip(parts, (seen, unseen), strict=True)
     ]
-    rows = real + made[0] + made[1]
-    stages = backbone.stages(_fastest_alike(backbone, real[: _probed(lengths)]))
+    added = [[row for splice in part for row in splice] for part in made]
+    rows = real + added[0] + added[1]
+    if task.exits:
+        stages = backbone.stages(_fastest_alike(backbone, real[: _probed(lengths)]))
+    else:  # no states are needed
+        stages = [backbone.engine(last_stage(spec, 0))]
     states = StateFile(file, rows, spec.hidden_size)
     with bar("Running the model on the fit rows and their splices", len(rows)) as progress:
         logits = states.record(stages, progress.update)
     if not np.isfinite(np.vstack(list(logits))).all():
         raise OfframpError("the model's own outputs are not finite on some rows")
-    held_back = np.repeat([False, True] * 2, [len(x) for x in (seen, unseen, *made)])
-    sizes = [len(item.rows) for item in items] + [1] * (len(rows) - len(real))
+    held_back = np.repeat([False, True] * 2, [len(x) for x in (seen, unseen, *added)])
+    sizes = [len(item.rows) for item in items] + [len(splice) for part in made for splice in part]
     owners = np.repeat(np.arange(len(sizes)), sizes)
     return Examples(rows, items, owners, held_back, logits, states)
 
 
-def token_limits(spec: EncoderSpec, lengths: Array) -> tuple[float, int]:
+def token_limits(spec: EncoderSpec, lengths: Array, task: Task) -> tuple[float, int]:
     """For rows of such lengths: the tokens that splices fill up to, and the most of real rows."""
+    if not task.exits:
+        return 0, TOKENS_WITHOUT_HEADS
     most = min(MOST_TOKENS, MOST_BYTES // (BYTES * spec.hidden_size * len(spec.layers)))
     return min(lengths.sum() * FLOPS_BUDGET / original_flops(spec, lengths), most), most
 
@@ -108,16 +116,17 @@ def _fastest_alike(backbone: Backbone, rows: Sequence[Tokens]) -> str:
 
 def _mixed(
     task: Task, inputs: Sequence[Any], rows: Sequence[Tokens], rng: random.Random
-) -> Iterator[Tokens]:
+) -> Iterator[list[Tokens]]:
+    """The rows of each splice."""
     pictures = [row.patches for row in rows if row.patches is not None]
     while pictures:  # the top of one picture over the rest of another
         (first, second), at = rng.choices(pictures, k=2), rng.randrange(len(pictures[0]))
-        yield rows[0]._replace(patches=np.concatenate([first[:at], second[at:]]))
+        yield [rows[0]._replace(patches=np.concatenate([first[:at], second[at:]]))]
     if isinstance(inputs[0], Query):
         inputs = [Text(query.text, each) for query in inputs for each in query.documents]
     for text in splices(inputs, rng) if rows else ():
         with suppress(OfframpError):  # such as one that the model's truncation cannot cut
-            yield task.tokenizer.encode(text)
+            yield task.encode(text).rows if task.terms.labels else [task.tokenizer.encode(text)]
 
 
 def splices(texts: Sequence[Text], rng: random.Random) -> Iterator[Text]:
@@ -146,11 +155,12 @@ def _cut(text: str, share: float) -> int:
     return text.rfind(" ", 0, at) + 1 if " " in text else at
 
 
-def _take(rows: Iterable[Tokens], most_rows: int, most_tokens: float) -> list[Tokens]:
-    taken: list[Tokens] = []
-    for row in rows:
-        most_tokens -= len(row.ids)
-        if most_tokens < 0 or len(taken) == most_rows:
+def _take(made: Iterable[list[Tokens]], most_rows: int, most_tokens: float) -> list[list[Tokens]]:
+    taken = []
+    for rows in made:
+        most_tokens -= sum(len(row.ids) for row in rows)
+        most_rows -= len(rows)
+        if min(most_tokens, most_rows) < 0:
             break
-        taken.append(row)
+        taken.append(rows)
     return taken

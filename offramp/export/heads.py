@@ -41,6 +41,8 @@ def train_heads(
     starts: Mapping[int, Predictor] | None = None,
 ) -> Trained:
     """`starts` are the original's, where the states are a pruned copy's."""
+    if not TASKS[teacher.task].exits:
+        return Trained({}, {})
     spec, depths = backbone.spec, range(1, len(backbone.spec.layers))
     weights, norm = WeightStore(backbone.folder, stem), final_norm(backbone)
     seen, unseen = np.flatnonzero(~held_back), np.flatnonzero(held_back)

@@ -7,7 +7,7 @@ from typing import Any
 
 from offramp import store
 from offramp.calibrate.job import certify_bundle, make_splits, read_files
-from offramp.calibrate.settings import Settings
+from offramp.calibrate.settings import FOR_ONE_TASK, Settings
 from offramp.data.formats import rereadable
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Source, kind_of
@@ -40,8 +40,9 @@ def export(
         raise OfframpError("--beams needs the cpu backend")
     store.check_replaceable(root)
     BACKENDS[settings.backend].environment()  # refuses a missing GPU before the long work
-    if settings.top_k is not None and asked.task is None:
-        asked = replace(asked, task="reranking")
+    for owner, names in FOR_ONE_TASK.items():
+        if asked.task is None and owner in TASKS and any(getattr(settings, x) for x in names):
+            asked = replace(asked, task=owner)
     data, calibration_data = rereadable(data), calibration_data and rereadable(calibration_data)
     files = read_files(data, calibration_data, columns, KINDS.get(asked.task or ""))
     # The task is not known yet, but the options may show that it needs a generator's rows.
@@ -56,10 +57,11 @@ def export(
     from offramp.export.generation.families import GENERATORS
     from offramp.export.generation.model import write_generator
     from offramp.export.model import write_model
+    from offramp.export.pretrained import pinned
 
     threads, ledger = thread_count(settings.threads), _ledger_of(root)
     torch.set_num_threads(threads)
-    config = load_config(source)
+    config = load_config(source := pinned(source))
     generates = config.model_type in GENERATORS
     asked.check(generates)
     task = "generation" if generates else task_of(source, config, asked.task)[0]

@@ -18,6 +18,7 @@ from offramp.export.examples import make_examples
 from offramp.export.heads import train_heads
 from offramp.export.options import ModelOptions
 from offramp.export.parity import check_parity
+from offramp.export.pretrained import commit_of
 from offramp.export.pruning.levels import Pruner, allowance
 from offramp.export.teacher import Teacher
 from offramp.graphs.spec import ExitHeads
@@ -46,28 +47,33 @@ def write_model(
     checkpoint = load_checkpoint(source, config, options.task, options.max_length, pairs)
     task, labels, activation = checkpoint.task, checkpoint.labels, checkpoint.activation
     family, tokenization = checkpoint.model.config.model_type, checkpoint.tokenization
-    measure = settings.encoder_measure
+    measure, terms = settings.encoder_measure, settings.terms
+    margin = settings.margin if TASKS[task].objective == "regression" else None
     if settings.conditional:
-        gold_scores(splits.calibration_rows, task, labels)  # refuse unknown labels early
+        gold_scores(
+            splits.calibration_rows, task, settings.labels or labels
+        )  # refuse unknown labels early
     say(f"Exporting {source}: {family}, {task}{' on pairs' if pairs else ''}")
 
     store.put(folder, tokenization.file, checkpoint.described)
     backbone = write_backbone(checkpoint.model, folder, threads, checkpoint.tokenizer)
     info = ModelInfo(
         source=source_name(source),
+        revision=commit_of(source),
         family=family,
         task=task,
         labels=labels,
         activation=activation,
         pairs=pairs,
-        margin=settings.margin,
+        margin=margin,
         num_layers=len(backbone.spec.layers),
         tokenization=tokenization,
         heads="heads.json",
         parity_error=0,
         aggregation=(options.aggregation or "simple") if TASKS[task].aggregates else None,
+        vectors=checkpoint.vectors,
     )
-    reader = TASKS[task](info, folder / tokenization.file)
+    reader = TASKS[task](info, folder / tokenization.file, None, terms)
     parity_error = check_parity(source, checkpoint, backbone, reader, splits.fit)
     del checkpoint  # the exported graphs do the rest
 
@@ -76,7 +82,7 @@ def write_model(
     items = (reader.encode(row.input, row.where) for row in splits.fit)
     backbone = backbone.with_int8(row for item in items for row in item.rows)
     with tempfile.TemporaryFile(dir=folder) as file:  # not in /tmp, which may be memory
-        examples, margin = make_examples(backbone, reader, splits.fit, file), settings.margin
+        examples = make_examples(backbone, reader, splits.fit, file)
         if reader.objective == "regression" and margin is None:
             margin = _default_margin(scores_of(examples.logits[: examples.num_real], activation))
         teacher = Teacher.of(task, activation, margin, examples.logits, examples.owners)
@@ -87,13 +93,12 @@ def write_model(
 
     info = info.model_copy(update={"margin": margin, "parity_error": parity_error})
     if allowed:
-        reader = TASKS[task](info, folder / tokenization.file, settings.top_k)
+        reader = TASKS[task](info, folder / tokenization.file, settings.top_k, terms)
         levels = Pruner(backbone, reader, examples, teacher, predictors, settings).levels(allowed)
         info = info.model_copy(update={"pruned": levels})
     fitted = splits.recorded(ledger, len(examples.items))
-    manifest = store.commit_export(
-        folder, info, backbone.policy("fp32"), fitted, backbone.spec_files
-    )
+    reference = backbone.policy("fp32").model_copy(update=terms.terms)
+    manifest = store.commit_export(folder, info, reference, fitted, backbone.spec_files)
     return Bundle(folder.parent, manifest)
 
 

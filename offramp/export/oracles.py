@@ -1,4 +1,4 @@
-"""Compares an export's results with those of what the user runs: a pipeline or a `CrossEncoder`.
+"""Compares an export's results with those of a pipeline or of sentence-transformers.
 
 Each loads the checkpoint by itself and goes from text to result, so it shares no assumption with
 offramp's own loading. transformers 5 has no pipeline for extractive answers.
@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from offramp.data.rows import Row
-from offramp.export import cross_encoder
+from offramp.export import sentence_models
 from offramp.export.checkpoint import SCORED, Checkpoint
 from offramp.export.pretrained import from_pretrained
 from offramp.export.probes import COMPUTED_TOKENS, LIMIT
@@ -27,8 +27,10 @@ from offramp.runtime.loop import Chain
 from offramp.runtime.tasks import Item, Task
 from offramp.runtime.tasks.answers import Extract
 from offramp.runtime.tasks.base import trimmed
+from offramp.runtime.tasks.embeddings import Embed
 from offramp.runtime.tasks.entities import Tag
 from offramp.runtime.tasks.images import ClassifyImage
+from offramp.runtime.tasks.zero_shot import ClassifyZeroShot
 from offramp.runtime.tracker import Outcome, outcomes
 
 MOST_DOCUMENTS = 8  # of a query that is compared
@@ -41,11 +43,12 @@ def check_results(
     if isinstance(task, Extract) or (isinstance(task, Tag) and task.marks_ends):
         return  # the pipeline does not know such tags either
     items = [
-        (row, item._replace(rows=item.rows[:MOST_DOCUMENTS]))
+        (row, item._replace(rows=item.rows[:MOST_DOCUMENTS]) if task.kind == "queries" else item)
         for row, item in items
         if max(len(each.ids) for each in item.rows) <= COMPUTED_TOKENS
     ]
-    name = "transformers' pipeline" if checkpoint.cross_encoder is None else "CrossEncoder"
+    theirs = checkpoint.sentence_model
+    name = "transformers' pipeline" if theirs is None else type(theirs).__name__
     agrees = _oracle(source, checkpoint, task)
     with bar(f"Comparing with {name}", len(items)) as progress, warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -56,18 +59,22 @@ def check_results(
             progress.update()
 
 
-def pairs_of(given: Any) -> list[tuple[str, Any]]:
+def _pairs_of(given: Any) -> list[tuple[str, Any]]:
     return [(given.text, x) for x in given.documents] if isinstance(given, Query) else [given]
 
 
 def _oracle(source: str, checkpoint: Checkpoint, task: Task) -> Agrees:
     limit = checkpoint.tokenization.max_length
-    if (encoder := checkpoint.cross_encoder) is not None:
+    if (encoder := checkpoint.sentence_model) is not None:
         cut = None
-        if limit != cross_encoder.limit(encoder):  # by `--max-length`, or by the model's positions
+        if limit != sentence_models.limit(
+            encoder
+        ):  # by `--max-length`, or by the model's positions
             cut = {
                 "common": {"max_length": limit, "truncation": checkpoint.tokenization.truncation}
             }
+        if isinstance(task, Embed):
+            return partial(_same_vectors, partial(encoder.encode, processing_kwargs=cut), task)
         return partial(_as_cross_encoder, partial(encoder.predict, processing_kwargs=cut), task)
 
     def pipeline(name: str, **options: Any) -> Any:
@@ -81,6 +88,10 @@ def _oracle(source: str, checkpoint: Checkpoint, task: Task) -> Agrees:
         tag = pipeline("token-classification", aggregation_strategy=task.info.aggregation)
         tag.tokenizer.model_max_length = limit
         return partial(_same_entities, tag)
+    if isinstance(task, ClassifyZeroShot):
+        choose = pipeline("zero-shot-classification")
+        choose.tokenizer.model_max_length = limit
+        return partial(_same_scores, choose, task)
     options: dict[str, Any] = {"top_k": None, "truncation": True, "max_length": limit}
     if checkpoint.retasked:
         options["function_to_apply"] = checkpoint.activation
@@ -89,13 +100,30 @@ def _oracle(source: str, checkpoint: Checkpoint, task: Task) -> Agrees:
 
 
 def _as_cross_encoder(predict: Any, task: Task, given: Any, ours: Any, _: Outcome) -> bool:
-    pairs = [(a, b or "") for a, b in pairs_of(given)[:MOST_DOCUMENTS]]
+    pairs = [(a, b or "") for a, b in _pairs_of(given)[:MOST_DOCUMENTS]]
     if task.info.task in SCORED:
         return _close(getattr(ours, "scores", None) or [ours.score], predict(pairs))
     (logits,) = predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True)
     scores = logits.softmax(0) if task.info.activation == "softmax" else logits.sigmoid()
     named = zip(task.info.labels, scores.tolist(), strict=True)
     return _same_label([{"label": label, "score": score} for label, score in named], ours)
+
+
+def _same_vectors(encode: Any, task: Embed, given: Any, ours: Any, _: Outcome) -> bool:
+    vectors = dict(zip(task.texts(given), [ours.embedding, *ours.others], strict=True))
+    for name, prompt in [(None, task.vectors.default_prompt), *task.vectors.prompts.items()]:
+        (theirs,) = encode([given.text], prompt_name=name)
+        found, size = np.array(vectors[prompt + given.text, None]), np.abs(theirs).max() or 1
+        if found.shape != theirs.shape or not _close(found / size, theirs / size):
+            return False
+    return True
+
+
+def _same_scores(choose: Any, task: Task, given: Any, ours: Any, _: Outcome) -> bool:
+    if not given.text:  # which the pipeline refuses
+        return True
+    theirs = choose(given.text, list(task.labels), hypothesis_template=task.terms.hypothesis)
+    return _close([ours.scores[label] for label in theirs["labels"]], theirs["scores"])
 
 
 def _same_label(theirs: Sequence[dict[str, Any]], ours: Any) -> bool:
@@ -113,5 +141,5 @@ def _same_entities(tag: Any, given: Any, ours: Any, outcome: Outcome) -> bool:
     return bool((first - second).min() <= LIMIT)  # a tie within rounding
 
 
-def _close(ours: Sequence[float], theirs: Sequence[float] | Array) -> bool:
+def _close(ours: Sequence[float] | Array, theirs: Sequence[float] | Array) -> bool:
     return bool(np.allclose(ours, theirs, rtol=5 * LIMIT, atol=5 * LIMIT))

@@ -10,7 +10,7 @@ import torch
 from offramp.data.rows import Row
 from offramp.export.backbone import Backbone
 from offramp.export.checkpoint import Checkpoint
-from offramp.export.oracles import check_results, pairs_of
+from offramp.export.oracles import check_results
 from offramp.export.probes import COMPUTED_TOKENS, LIMIT, probes
 from offramp.progress import bar
 from offramp.runtime.batches import pack
@@ -32,12 +32,13 @@ def check_parity(
     source: str, checkpoint: Checkpoint, backbone: Backbone, task: Task, rows: Sequence[Row]
 ) -> float:
     """Return the largest difference in a logit, or raise and name the first part that differs."""
-    rows = rows[: COMPUTED_IMAGES if isinstance(task, ClassifyImage) else TOKENIZED_ROWS]
-    own = [(row, task.encode(row.input, row.where)) for row in rows]
+    most = COMPUTED_IMAGES if isinstance(task, ClassifyImage) else TOKENIZED_ROWS
+    rows = rows[: most // len(task.terms.labels or [None])]
+    own = [(row, task.encode_for_test(row.input, row.where)) for row in rows]
     awkward = []
     for row in probes(rows, checkpoint.tokenizer, checkpoint.tokenization.max_length):
         with suppress(OfframpError):  # such as a text with no tokens, which serving refuses too
-            awkward.append((row, task.encode(row.input, row.where)))
+            awkward.append((row, task.encode_for_test(row.input, row.where)))
     if not (both := _tokenized(checkpoint, task, own)):
         raise OfframpError("no row has a context, and a question that leaves room for it")
     others = [x for x in _tokenized(checkpoint, task, awkward) if len(x[0].ids) <= COMPUTED_TOKENS]
@@ -110,7 +111,7 @@ def _feeds(checkpoint: Checkpoint, task: Task, given: Any, item: Item) -> list[F
             "stride": stride,
             "return_overflowing_tokens": True,
         }
-    texts = [(settings.prefix + a, b) for a, b in pairs_of(given)]
+    texts = task.texts(given)
     paired = [(a, b) if b or (b == "" and settings.empty_pairs) else a for a, b in texts]
     found = checkpoint.tokenizer(paired, **options)
     names = [name for name in checkpoint.tokenizer.model_input_names if name in found]

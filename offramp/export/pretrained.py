@@ -1,11 +1,15 @@
 """Loads a checkpoint's parts, and refuses those that are not stock or do not fit each other."""
 
+import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.utils.hub import cached_files
 
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.tasks import TASKS
@@ -26,15 +30,70 @@ LEFTOVERS = re.compile(
     re.VERBOSE,
 )
 UNKNOWN_TEXT = "\N{SNOWMAN} \N{CUNEIFORM SIGN A} zq"
+MERGE_FIRST = (
+    "If it holds a LoRA or other PEFT adapter, merge it first, with peft's "
+    "`merge_and_unload().save_pretrained(FOLDER)`, and export that folder"
+)
 AS_STOCK = (
     "If the stock class computes the same, load the model with that class and save it again "
     "without `auto_map`"
 )
 
 
+class Pinned(str):
+    """A model's name on the hub, with the one commit that all of its files are read from."""
+
+    commit: str
+
+
+def pinned(source: str) -> str:
+    """From a folder, `NAME` or `NAME@REVISION`."""
+    if Path(source).is_dir():
+        return source
+    if source.startswith((".", "/", "~")):
+        raise OfframpError(f"cannot load model {source}: no such folder")
+    name, at, revision = source.partition("@")
+    if Path(name).is_dir() or (at and not revision):
+        raise OfframpError(f"cannot load model {source}: @ goes between a hub name and a revision")
+    with _loading(source):
+        found = cached_files(
+            name,
+            ["config.json"],
+            revision=revision or None,
+            _raise_exceptions_for_missing_entries=False,
+        )
+    if not found:
+        raise OfframpError(f"cannot load model {source}: it has no config.json. {MERGE_FIRST}")
+    model = Pinned(name)
+    model.commit = Path(found[0]).parent.name  # the cache's folders are named so
+    return model
+
+
+def commit_of(source: str) -> str | None:
+    return source.commit if isinstance(source, Pinned) else None
+
+
 def from_pretrained(load: Callable[..., Any], source: str, **options: Any) -> Any:
+    with _loading(source):
+        return load(str(source), trust_remote_code=False, revision=commit_of(source), **options)
+
+
+def saved_json(source: str, file: str) -> Any:
+    """The content of one of a checkpoint's files, or None if it has no such file."""
+    with _loading(source):
+        found = cached_files(
+            str(source),
+            [file],
+            revision=commit_of(source),
+            _raise_exceptions_for_missing_entries=False,
+        )
+        return json.loads(Path(found[0]).read_bytes()) if found else None
+
+
+@contextmanager
+def _loading(source: str) -> Iterator[None]:
     try:
-        return load(source, trust_remote_code=False, **options)
+        yield
     except Exception as error:  # the hub, safetensors and transformers share no narrower base
         raise OfframpError(f"cannot load model {source}: {error}") from error
 
@@ -80,7 +139,10 @@ def load_weights(source: str, class_name: str, advice: str = "") -> Any:
             f"{source}'s weights do not fit its config (its vocabulary, labels or sizes): {name} "
             f"has the shape {list(saved)}, and the config gives {list(wanted)}"
         )
-    if missing := sorted(report["missing_keys"]):
+    bare = model is model.base_model  # its pooler is never read
+    if missing := sorted(
+        x for x in report["missing_keys"] if not (bare and x.startswith("pooler"))
+    ):
         raise OfframpError(f"{source} has no trained weights for {_some(missing)}{advice}")
     if unread := sorted(x for x in report["unexpected_keys"] if not LEFTOVERS.fullmatch(x)):
         raise OfframpError(

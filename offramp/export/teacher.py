@@ -46,8 +46,8 @@ class Teacher:
 
     @property
     def scores(self) -> bool:
-        """Whether the answer is a number, and not a choice."""
-        return self.objective in ("regression", "ranking")
+        """Whether the answer is made of numbers, and is no choice."""
+        return self.objective in ("regression", "ranking", "embedding")
 
     def wanted(self, rows: Array) -> Tensor:
         if self.starts is None:

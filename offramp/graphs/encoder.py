@@ -4,7 +4,8 @@ from offramp.graphs import positions
 from offramp.graphs.layouts.base import Layout
 from offramp.graphs.merging import merge_tokens
 from offramp.graphs.ops import ACTIVATIONS, activation
-from offramp.graphs.spec import Attention, Embedding, EncoderSpec, Layer, Linear, Mlp
+from offramp.graphs.pooling import mean_pool, run_modules
+from offramp.graphs.spec import Attention, Embedding, EncoderSpec, Layer, Linear, Mlp, Modules
 
 
 def embed(g: Layout, spec: Embedding) -> str:
@@ -41,6 +42,8 @@ def layer(g: Layout, x: str, spec: Layer, truncate: bool = False) -> str:
 
 def classify(g: Layout, x: str, spec: EncoderSpec, truncated: bool = False) -> str:
     """The checkpoint's logits, computed in fp32 from the last layer's output."""
+    if isinstance(spec.classifier, Modules):
+        return run_modules(g, x, spec.classifier, spec.final_norm, truncated)
     if spec.pooling == "first":
         x = g.norm(g.first_token(x, truncated), spec.final_norm)
     elif spec.pooling == "two":
@@ -58,17 +61,6 @@ def mlp(g: Layout, x: str, spec: Mlp | Linear) -> str:
     if spec.gate:
         inner, lowest = g.op("Mul", inner, g.linear(x, spec.gate)), None
     return g.linear(g.norm(inner, spec.norm), spec.down, lowest=lowest)
-
-
-def mean_pool(g: Layout, x: str) -> str:
-    """[rows, width]: the mean of each row's tokens."""
-    x = g.pad(x)
-    mask, axis = g.op("Unsqueeze", g.mask(), g.constant([2])), g.constant([1])
-    total, count = (
-        g.op("ReduceSum", g.op("Where", mask, each, g.like(x, 0.0)), axis, keepdims=0)
-        for each in (x, g.like(x, 1.0))
-    )
-    return g.op("Div", total, count)
 
 
 def _attention(g: Layout, x: str, spec: Attention, truncate: bool) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-from offramp.graphs.spec import EncoderSpec, ExitHead, Kernel, Linear
+from offramp.graphs.spec import EncoderSpec, ExitHead, Kernel, Linear, Modules
 from offramp.runtime.engine import Array
 
 
@@ -68,4 +68,5 @@ def weights_in(part: BaseModel) -> int:
     """Weights in all of a part's linear maps."""
     if isinstance(part, Linear | Kernel):
         return math.prod(part.weight.shape)
-    return sum(weights_in(value) for _, value in part if isinstance(value, BaseModel))
+    inner = part.steps if isinstance(part, Modules) else (value for _, value in part)
+    return sum(weights_in(each) for each in inner if isinstance(each, BaseModel))

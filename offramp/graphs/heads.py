@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from offramp.graphs.encoder import mean_pool, mlp
+from offramp.graphs.encoder import mlp
 from offramp.graphs.layouts.base import Layout
+from offramp.graphs.pooling import mean_pool
 from offramp.graphs.positions import convolve
 from offramp.graphs.spec import ExitHead
 from offramp.runtime.tasks import TASKS

@@ -11,6 +11,8 @@ from pydantic import Field, model_validator
 
 from offramp.runtime.schema import Document, FileName, Large, Small, later
 
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
 
 class Weight(Document):
     """A little-endian, row-major array inside a weight file."""
@@ -120,14 +122,30 @@ class Layer(Document):
     merge: Merge | None = later(None)  # set by a plan, and never stored
 
 
+class Dense(Document):
+    map: Linear
+    activation: str | None
+    residual: bool  # its input is added, through `shortcut` if the sizes differ
+    shortcut: Linear | None
+
+
+class Modules(Document):
+    """What sentence-transformers puts after the layers."""
+
+    pooling: tuple[PoolingMode, ...] = Field(min_length=1)  # their vectors lie side by side
+    steps: tuple[Dense | Norm | Literal["normalize"], ...]
+    outputs: Large  # the first so many are kept
+
+
 class EncoderSpec(Document):
     kind: Literal["encoder"] = "encoder"
     embedding: Embedding
     layers: tuple[Layer, ...] = Field(min_length=1)
-    classifier: Mlp | Linear  # the checkpoint's own head
+    classifier: Mlp | Linear | Modules  # the checkpoint's own head
     final_norm: Norm | None = later(None)
     # What the classifier reads: the first token, the first two side by side, their mean, or each.
-    pooling: Literal["first", "two", "mean", "tokens"] = later("first")
+    # Modules pool by themselves, and have "first" where they read no other token.
+    pooling: Literal["first", "two", "mean", "tokens", "modules"] = later("first")
 
     @property
     def hidden_size(self) -> int:
@@ -135,6 +153,8 @@ class EncoderSpec(Document):
 
     @property
     def num_outputs(self) -> int:
+        if isinstance(self.classifier, Modules):
+            return self.classifier.outputs
         return (
             self.classifier.down if isinstance(self.classifier, Mlp) else self.classifier
         ).weight.shape[1]

@@ -28,7 +28,14 @@ from offramp.profile.systems import Encoder, Generator, Systems, unsplit
 from offramp.progress import say
 from offramp.runtime import canaries
 from offramp.runtime.backends import BACKENDS
-from offramp.runtime.bundle import AnyBundle, Bundle, GeneratorBundle, bundle_of, reading
+from offramp.runtime.bundle import (
+    AnyBundle,
+    Bundle,
+    GeneratorBundle,
+    bundle_of,
+    read_manifest,
+    reading,
+)
 from offramp.runtime.certificate import OWN
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.generation.pipeline import prompter_of
@@ -60,6 +67,7 @@ def profile(
     trace: Path | None = None,
 ) -> Profile:
     look_up(BACKENDS, backend, "backend")
+    Bundle(root, read_manifest(root)).require_whole()
     counts = list(dict.fromkeys(map(thread_count, threads))) or [thread_count(None)]
     with tempfile.TemporaryDirectory(prefix="offramp-") as folder:
         # All else reads the copy, since a writer may replace the bundle's files meanwhile.
@@ -197,6 +205,8 @@ def _settings(
         batch_size=batch_size,
         distance=distance or named,
         top_k=certificate.settings.get("top_k"),
+        min_cosine=certificate.min_cosine,
+        **certificate.terms,
         consistency=getattr(certificate, "consistency", None),
     ).for_task(bundle.info.task)
 

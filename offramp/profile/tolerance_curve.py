@@ -16,6 +16,7 @@ from offramp.data.rows import Row
 from offramp.profile.systems import Encoder, Generator
 from offramp.runtime.generation.distances import certified_distance
 from offramp.runtime.inputs import Text
+from offramp.runtime.tasks.embeddings import Embedding
 from offramp.runtime.tasks.entities import Entities
 from offramp.runtime.tasks.ranking import Ranking
 
@@ -98,6 +99,8 @@ def _in_words(result: Any, given: Any) -> str:
         return "\n".join(given.documents[i][:MOST_OF_DOCUMENT] for i in result.order[:3])
     if isinstance(result, Entities):
         return ", ".join(f"{x.word} ({x.entity_group})" for x in result.entities) or "no entity"
+    if isinstance(result, Embedding):
+        return ", ".join(f"{x:.3f}" for x in result.embedding[:6]) + ", ..."
     fields = result.to_dict()
     if "labels" in fields:
         return ", ".join(fields["labels"]) or "no label"

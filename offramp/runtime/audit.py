@@ -144,10 +144,10 @@ class Auditor:
             original = _answer(self._reference, given)
             with suppress(OfframpError):  # a failure stays None, which has the loss 1
                 served = served or _answer(self._served, given)
-            loss = self._loss(served, original)
+            loss, task = self._loss(served, original), getattr(self._reference, "task", None)
             with self._lock:
                 before = self._watch.alarmed
-                self._watch.update(loss, getattr(original, "label", ""))
+                self._watch.update(loss, *(task.classes_of(original) if task else ()))
             if self._watch.alarmed and not before:
                 log.error("%s", self.alarm_message)
             self._save()

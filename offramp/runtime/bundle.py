@@ -23,12 +23,15 @@ from offramp.runtime.hardware import usable_cpus
 from offramp.runtime.schema import (
     FORMAT_VERSION,
     MANIFEST,
+    NO_TERMS,
     PADDED,
+    TERMS_FORMAT,
     Document,
     Manifest,
     ModelInfo,
     Policy,
     Target,
+    Terms,
     checksum,
 )
 from offramp.runtime.tasks import TASKS
@@ -55,16 +58,23 @@ class Files(Generic[M, P, C]):
     def folder(self) -> Path:
         return self.root / self.manifest.folder
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(self.path(name).stat().st_size for name in self.manifest.files)
+
     @cached_property
     def info(self) -> M:
         return self.read(self.manifest.model, self.info_type)
 
     @cached_property
     def reference(self) -> P:
+        self.require_whole()
         return self.policy(self.manifest.reference)
 
     def reference_for(self, backend: str, lowering: str) -> P:
         """The original in fp32, in the graphs that `backend` runs."""
+        self.require_whole()
         name = reference_name(lowering)
         if lowering in PADDED and getattr(self.info, "beams", None):
             raise OfframpError(f"{self.root} is a beam search, which only the cpu backend runs")
@@ -73,6 +83,13 @@ class Files(Generic[M, P, C]):
                 f"{self.root} has no graphs for a GPU; run `{self.calibrate_command(backend)}`"
             )
         return self.policy(name) if lowering in PADDED else self.reference
+
+    def require_whole(self) -> None:
+        if self.manifest.slim:
+            raise OfframpError(
+                f"{self.root} is a slim copy, without the original model; use the whole bundle "
+                "for the full model, an audit, `calibrate`, `evaluate` or `profile`"
+            )
 
     def policy(self, name: str) -> P:
         """Every graph that is loaded from a bundle is named by a policy, and so is checked here."""
@@ -131,8 +148,12 @@ class Files(Generic[M, P, C]):
                     f"{self.folder / name} is not the file that was certified; "
                     f"run `{self.calibrate_command(backend)}`"
                 )
-        if outdated.set_rows_aside_unchecked(certificate) and outdated.has_many_repeats(
-            certificate, self.read(self.manifest.ledger, outdated.Fitted)
+        if (
+            not self.manifest.slim  # which has no ledger, and was given the note when it was made
+            and outdated.set_rows_aside_unchecked(certificate)
+            and outdated.has_many_repeats(
+                certificate, self.read(self.manifest.ledger, outdated.Fitted)
+            )
         ):
             notes = (*certificate.notes, outdated.CALIBRATE_AGAIN)
             certificate = certificate.model_copy(update={"notes": notes})
@@ -160,7 +181,10 @@ class Files(Generic[M, P, C]):
             ) from error
 
     def calibrate_command(self, backend: str) -> str:
-        return f"offramp calibrate {self.root} --data FILE --backend {backend}"
+        options = f"--data FILE --backend {backend}"
+        if self.manifest.slim:
+            return f"offramp calibrate WHOLE {options} && offramp slim WHOLE {self.root}"
+        return f"offramp calibrate {self.root} {options}"
 
 
 class Bundle(Files[ModelInfo, Policy, Certificate]):
@@ -168,6 +192,13 @@ class Bundle(Files[ModelInfo, Policy, Certificate]):
 
     def __init__(self, root: Path, manifest: Manifest) -> None:
         super().__init__(root, manifest, ModelInfo, Policy, Certificate)
+
+    def newest_terms(self, backend: str = "cpu") -> Terms:
+        """Of the backend's newest target or, if it has none, of another backend's."""
+        targets = self.manifest.targets_for(backend) or self.manifest.all_targets
+        if self.manifest.format_version < TERMS_FORMAT:
+            return NO_TERMS
+        return self.read(targets[0].policy if targets else self.manifest.reference, Policy)
 
 
 class GeneratorBundle(Files[GeneratorInfo, DecodingPolicy, GenerationCertificate]):

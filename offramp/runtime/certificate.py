@@ -9,15 +9,17 @@ from offramp.runtime.schema import (
     LEVERS_FORMAT,
     PROMISES_FORMAT,
     SAMPLING_FORMAT,
+    TERMS_FORMAT,
+    Chance,
     Document,
     FileName,
+    Terms,
     later,
 )
 
 OWN = "custom:"  # before the name of a loss that is the user's own
 MORE_ROWS = 4  # times as many calibration rows: see `more_rows_gain`
 Words = Annotated[str, Field(pattern=r"\w")]
-Level = Annotated[float, Field(gt=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -71,7 +73,7 @@ class TestedPath(Document):
     """Plans that were tested in order, from the safest, until one failed."""
 
     base: str  # the first plan without its exits, in words
-    level: Level  # its share of 1 - confidence
+    level: Chance  # its share of 1 - confidence
     draws: Count  # that a test could read
     plans: Count
     passed: Count
@@ -81,14 +83,14 @@ class TestedPath(Document):
     p_value: float | None
 
 
-class Certificate(Document):
+class Certificate(Terms):
     promise: str
     certified: bool  # False: nothing passed, and the bundle serves the reference
     method: str
     # Never `FILE.py:FUNCTION` or `MODULE:FUNCTION`, which a reader would run.
     loss: Annotated[str, Field(pattern=f"^({OWN}.*|[^:]+)$")]
-    tolerance: Level
-    confidence: Level | None  # None for the conformal methods, which bound an average
+    tolerance: Chance
+    confidence: Chance | None  # None for the conformal methods, which bound an average
     margin: PositiveFloat | None
     conditional: bool
     distinct: bool
@@ -115,10 +117,14 @@ class Certificate(Document):
     paths: tuple[TestedPath, ...] = later(())
     more_rows_gain: PositiveFloat | None = later(None)  # the speed-up that the tune rows expect
     rerun_share: Share | None = later(None)  # of the calibration rows, if the policy has a rerun
+    min_cosine: Chance | None = later(None)  # between a served embedding and the original's
+    slimmed_from: str | None = later(None)  # the SHA-256 of the whole bundle's certificate
 
     @property
     def format_version(self) -> int:
         """The oldest that can hold it."""
+        if any(self.terms.values()) or self.min_cosine or self.loss == "scores":
+            return TERMS_FORMAT
         if self.speed.by_lever:
             return LEVERS_FORMAT
         if self.rows.redealt or self.rows.profiled or self.paths:

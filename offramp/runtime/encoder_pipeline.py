@@ -11,7 +11,7 @@ from offramp.runtime.backends import Backend
 from offramp.runtime.bundle import Bundle
 from offramp.runtime.errors import OfframpError, look_up, not_finite
 from offramp.runtime.inputs import Parsed, Text
-from offramp.runtime.schema import Policy
+from offramp.runtime.schema import Policy, Terms
 from offramp.runtime.tasks import TASKS, Item, Task
 from offramp.runtime.tracker import Outcome, outcomes
 
@@ -20,7 +20,7 @@ PROBED_TOKENS = 2  # of a row, where each has logits; a canary has no fewer
 
 class EncoderPipeline:
     def __init__(self, bundle: Bundle, policy: Policy, backend: Backend, threads: int) -> None:
-        self.info, self.task = bundle.info, task_of(bundle, policy.top_k)
+        self.info, self.task = bundle.info, task_of(bundle, policy.top_k, policy)
         self.chain = backend.chain(bundle, policy, threads)
 
     def predict(self, inputs: Sequence[Parsed], batch_size: int) -> list[Any]:
@@ -39,6 +39,7 @@ class EncoderPipeline:
         tokens = [self.task.encode(self.task.canary(row)).rows[0] for row in rows]
         chains = [self.chain, self.chain.finer()] if self.chain.rerun else [self.chain]
         stages = [x for chain in chains for x in chain.trace(tokens, len(rows), None, least_rows)]
+        stages[-1]["logits"] = self.task.probed(stages[-1]["logits"])
         columns = [s[name] for s in stages for name in ("logits", "confidence") if name in s]
         columns = [
             np.array([row[:PROBED_TOKENS].ravel() for row in x]) if x.dtype == object else x
@@ -47,13 +48,15 @@ class EncoderPipeline:
         return list(np.column_stack(columns).tolist())
 
 
-def task_of(bundle: Bundle, top_k: int | None = None) -> Task:
-    info = bundle.info
-    return look_up(TASKS, info.task, "task")(info, bundle.path(info.tokenization.file), top_k)
+def task_of(bundle: Bundle, top_k: int | None = None, terms: Terms | None = None) -> Task:
+    """With no `terms`, those that were certified last."""
+    info, terms = bundle.info, terms or bundle.newest_terms()
+    path = bundle.path(info.tokenization.file)
+    return look_up(TASKS, info.task, "task")(info, path, top_k, terms)
 
 
 def result_of(task: Task, item: Item, outcome: Outcome, where: str) -> Any:
-    named = len(task.info.labels)
+    named = task.info.num_outputs
     for logits in outcome.logits:
         if (outputs := len(logits) if isinstance(logits, list) else logits.shape[-1]) != named:
             raise OfframpError(f"damaged bundle: it names {named} labels for {outputs} outputs")

@@ -34,6 +34,12 @@ class Text(NamedTuple):
         return self.text, self.text_pair or ""
 
 
+class Prompted(Text):
+    """A text that names one of an embedding model's prompts."""
+
+    prompt_name: str
+
+
 class Query(NamedTuple):
     text: str
     documents: tuple[str, ...]
@@ -95,6 +101,9 @@ def parse_input(item: object, kind: Kind, where: str) -> Any:
         raise OfframpError(f"{where} has no text_pair, and this bundle takes pairs of texts")
     if not kind and row.text_pair:
         raise OfframpError(f"{where} has a text_pair, and this bundle takes single texts")
+    if isinstance(item, Mapping) and item.get("prompt_name") is not None:
+        row = Prompted(*row)
+        row.prompt_name = str(item["prompt_name"])
     return row
 
 

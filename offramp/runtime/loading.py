@@ -70,6 +70,8 @@ def load_folder(root: Path, options: Options) -> Loaded:
 
 def _load(bundle: AnyBundle, options: Options) -> Loaded:
     backend, threads = options.backend, options.threads
+    if options.on_mismatch == "full":  # now, and not first on the machine that needs it
+        bundle.require_whole()
     if not options.full:
         try:
             return _audited(bundle, *open_served(bundle, backend, threads), options)
@@ -87,7 +89,8 @@ def _audited(
     loaded = Loaded(served, certificate, options.max_batch)
     if (audit := options.audit) is not None:
         takes_over = audit.on_alarm == "full"
-        reference = full_model(bundle, options.backend, options.threads if takes_over else 1)
+        threads = options.threads if takes_over else 1
+        reference = full_model(bundle, options.backend, threads, certificate)
         loaded.auditor = Auditor(audit, certificate, served, reference)
         loaded.after_alarm = Loaded(reference, None, options.max_batch) if takes_over else None
         if loaded.auditor.alarmed:

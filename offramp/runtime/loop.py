@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from offramp.runtime.curves import confidences
 from offramp.runtime.engine import Array
 from offramp.runtime.refill import Refill
 from offramp.runtime.runner import Abandoned, Batch, Runner, always
@@ -31,6 +32,13 @@ def leaves(confidence: Any, threshold: float | Array) -> Any:
 
 def each_alone(tickets: list[Any], confidence: list[float], threshold: float) -> list[bool]:
     return [leaves(each, threshold) for each in confidence]
+
+
+def run_stage(batch: Batch, stage: Stage) -> dict[str, Array]:
+    outputs = batch.run(stage.graph)
+    if stage.curves:
+        outputs["confidence"] = confidences(stage.curves, outputs["logits"])
+    return outputs
 
 
 def ragged(parts: Sequence[Array]) -> Array:
@@ -82,7 +90,7 @@ class Chain:
 
         def heads(group: list[int]) -> list[dict[str, Array]]:
             batch = self.runner.batch([rows[i] for i in group], least_rows)
-            return list(filter(None, (batch.run(stage.graph) for stage in self.stages)))
+            return list(filter(None, (run_stage(batch, stage) for stage in self.stages)))
 
         order, parts = [], []
         for group in self.runner.groups(rows, batch_size):
@@ -152,7 +160,7 @@ class ExitLoop(Generic[K]):
         """The method itself: run a stage, compare its confidences, and let the sure rows leave."""
         for index, stage in enumerate(self._chain.stages[first:], first):
             try:
-                outputs = batch.run(stage.graph)
+                outputs = run_stage(batch, stage)
             except Abandoned:
                 return
             leaving = self._leaving(stage, outputs, tickets)

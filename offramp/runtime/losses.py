@@ -2,7 +2,7 @@
 
 import pkgutil
 import runpy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from numbers import Real
@@ -12,8 +12,10 @@ import numpy as np
 
 from offramp.runtime.certificate import OWN, Certificate
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.tasks.embeddings import cosines
 
 OF_TEXTS = ("question-answering", "generation")  # their losses are distances, chosen by name
+MIN_COSINE = 0.99
 Function = Callable[[Any, Any], object]
 Given = Function | str | None  # a name, `FILE.py:FUNCTION` or `MODULE:FUNCTION`, or the function
 
@@ -32,10 +34,20 @@ class Loss:
         return measured(self.name, self.function, served, original)
 
 
-def loss_for(task: str, margin: float | None, top_k: int | None, given: Given = None) -> Loss:
+def loss_for(
+    task: str,
+    margin: float | None,
+    top_k: int | None,
+    given: Given = None,
+    thresholds: Mapping[str, float] | None = None,
+    min_cosine: float | None = None,
+) -> Loss:
     if task in OF_TEXTS:
         return _of_texts(task, given)
-    usual = _usual(task, margin, top_k)
+    if task == "embedding":
+        usual = _of_embeddings(min_cosine or MIN_COSINE)
+    else:
+        usual = _of_decisions(task, thresholds) if thresholds else _usual(task, margin, top_k)
     if given is None or given == usual.name:
         return usual
     if isinstance(given, str) and ":" not in given:
@@ -53,12 +65,23 @@ def _usual(task: str, margin: float | None, top_k: int | None) -> Loss:
         return Loss("margin", words, lambda a, b: abs(a.score - b.score) > margin)
     if task == "reranking":
         return _of_rankings(top_k or 1)
+    if margin:
+        words = f"gives some label a score more than {margin:g} away from the original model's"
+        return Loss("scores", words, lambda a, b: _furthest(a.scores, b.scores) > margin)
     return LOSSES[task]
 
 
 def certified_loss(task: str, certificate: Certificate, given: Given) -> Loss:
     given = given or certified_name(task, certificate)
-    return loss_for(task, certificate.margin, certificate.settings.get("top_k"), given)
+    margin, top_k = certificate.margin, certificate.settings.get("top_k")
+    if given == own_loss_name(task):
+        return loss_for(task, None, top_k)
+    return loss_for(task, margin, top_k, given, certificate.thresholds, certificate.min_cosine)
+
+
+def own_loss_name(task: str) -> str:
+    """Of a classifier's loss with no thresholds and no margin. Naming it sets those aside."""
+    return LOSSES[task].name if task in LOSSES else ""
 
 
 def certified_name(task: str, certificate: Certificate) -> str | None:
@@ -134,6 +157,26 @@ def _of_rankings(k: int) -> Loss:
     )
 
 
+def _of_decisions(task: str, thresholds: Mapping[str, float]) -> Loss:
+    limits = [f"{label} above {each:.10g}" for label, each in thresholds.items()]
+    limits += ["any other above 0.5"] * (task == "multi-label")
+    words = f"gives another set of labels ({', '.join(limits)}) than the original model"
+    return Loss("thresholds", words, LOSSES["multi-label"].function)
+
+
+def _furthest(ones: Mapping[str, float], others: Mapping[str, float]) -> float:
+    return max(abs(score - others[label]) for label, score in ones.items())
+
+
+def _of_embeddings(least: float) -> Loss:
+    def apart(served: Any, original: Any) -> bool:
+        both = (np.array([each.embedding, *each.others]) for each in (served, original))
+        return not cosines(*both).min() >= least
+
+    words = f"gives a vector with a cosine below {least:.10g} to the original model's"
+    return Loss("cosine", words, apart)
+
+
 def _spans(result: Any) -> set[tuple[str, int, int]]:
     return {(each.entity_group, each.start, each.end) for each in result.entities}
 
@@ -144,6 +187,7 @@ _LABEL = Loss(
 LOSSES = {
     "classification": _LABEL,
     "image-classification": _LABEL,
+    "zero-shot": _LABEL,
     "multi-label": Loss(
         "label_set",
         "gives another set of labels than the original model",

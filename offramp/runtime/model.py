@@ -9,6 +9,8 @@ from numbers import Real
 from time import monotonic
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from offramp.runtime.audit import Answered, Audit, AuditStatus
 from offramp.runtime.batching.awaiting import Stream, results
 from offramp.runtime.batching.batcher import Batcher
@@ -16,6 +18,7 @@ from offramp.runtime.batching.request import Request
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.cpu import release_memory
 from offramp.runtime.encoder_pipeline import EncoderPipeline
+from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError, warn
 from offramp.runtime.generation.pipeline import DecoderPipeline, Generation
 from offramp.runtime.generation.schema import GeneratorInfo
@@ -78,21 +81,40 @@ class Model:
     ) -> list[dict[str, Any]]:
         """`corpus_id`, `score` and `exit_layer` of each document, best first.
 
-        As sentence-transformers' `CrossEncoder.rank`. With no `top_k`, all are returned, and the
-        certified number of them at the top is covered. After a rerun, each also has `rerun`.
+        As sentence-transformers' `CrossEncoder.rank`. With no `top_k`, all are returned, with a
+        warning if they are more than was certified. Scores fall with the rank. After a rerun, each
+        also has `rerun`.
         """
         if self._info.kind != "queries":
             raise OfframpError(f"this bundle's task is {self._info.task}, not reranking")
         asked = parse_input(
             {"query": query, "documents": documents, "top_k": top_k}, "queries", "the query"
         )
-        (found,) = self.predict([asked])
+        found = self.predict([asked])[0].with_falling_scores()
+        if top_k is None and (note := beyond_the_top(self.certificate, len(asked.documents))):
+            warn(note)
         return [
             {"corpus_id": i, "score": found.scores[i], "exit_layer": found.exit_layers[i]}
             | ({"rerun": True} if found.rerun else {})
             | ({"text": asked.documents[i]} if return_documents else {})
             for i in found.order[:top_k]
         ]
+
+    def embed(
+        self, texts: Iterable[Input], batch_size: int = 32, *, prompt_name: str | None = None
+    ) -> Array:
+        """[texts, dimensions] in float32, as sentence-transformers' `encode` gives them.
+
+        `prompt_name` chooses among the model's saved prompts. The certificate covers them all.
+        """
+        if (vectors := getattr(self._info, "vectors", None)) is None:
+            raise OfframpError(f"this bundle's task is {self._info.task}, not embedding")
+        inputs = [
+            {"text": each.text, "prompt_name": getattr(each, "prompt_name", prompt_name)}
+            for each in parse_inputs(texts, False)
+        ]
+        found = [result.embedding for result in self.predict(inputs, batch_size)]
+        return np.array(found, np.float32).reshape(-1, vectors.dimensions)
 
     def generate(
         self, inputs: Iterable[Input], batch_size: int = 16, *, max_new_tokens: int | None = None
@@ -274,6 +296,23 @@ def batcher_of(model: Model) -> Batcher:
 
 def pipeline_of(model: Model) -> Pipeline:
     return model._open().pipeline
+
+
+def require_scores(model: Model, option: str) -> None:
+    task = getattr(pipeline_of(model), "task", None)
+    if not (task and (task.scored or task.one_label)):
+        raise OfframpError(f"{option} is for classifiers, and this task is {model._info.task}")
+
+
+def beyond_the_top(certificate: Certificate | None, returned: int) -> str | None:
+    """The warning for a ranking of so many documents, if it needs one."""
+    covered = certificate.settings.get("top_k") if certificate and certificate.certified else None
+    if covered is None or returned <= covered:
+        return None
+    return (
+        f"the certificate covers top_k={covered}, and more documents are returned; their order "
+        "below that may differ from the original's"
+    )
 
 
 def _encoder(loaded: Loaded) -> EncoderPipeline:

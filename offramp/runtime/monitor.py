@@ -1,11 +1,13 @@
 """An anytime-valid alarm on a stream of audited losses. Pure statistics."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
 from offramp.runtime.certificate import Certificate
 
 ALPHA = 0.05
+ALL = ""  # the name of the monitor for all inputs
 BETS = (1 / 4, 1 / 2, 1, 2, 4)
 
 
@@ -42,7 +44,7 @@ class Monitor:
 
 @dataclass
 class Watch:
-    """The monitors of one promise: one for each class that it names, or else one for all."""
+    """The monitors of one promise: one for each class that it names, for all inputs, or both."""
 
     monitors: dict[str, Monitor]
     audits: int = 0
@@ -50,7 +52,9 @@ class Watch:
 
     @classmethod
     def of(cls, certificate: Certificate, alpha: float = ALPHA) -> Self:
-        names = [each.label for each in certificate.by_class] or [""]
+        names = [each.label for each in certificate.by_class]
+        if certificate.thresholds or not names:  # an input may be above no threshold, or several
+            names.append(ALL)
         return cls({name: Monitor(certificate.tolerance, alpha / len(names)) for name in names})
 
     @property
@@ -62,9 +66,16 @@ class Watch:
     def alarmed(self) -> bool:
         return any(monitor.alarmed for monitor in self.monitors.values())
 
-    def update(self, loss: float, label: str = "") -> None:
-        """`label` is the original's."""
-        if not self.alarmed:
-            self.monitors["" if "" in self.monitors else label].update(loss)
+    def names_for(self, classes: Iterable[str]) -> list[str]:
+        """The monitors of an input to which the original gives these labels."""
+        return [name for name in dict.fromkeys((ALL, *classes)) if name in self.monitors]
+
+    def update(self, loss: float, *classes: str) -> None:
+        for name in self.names_for(classes):
+            self.feed(name, loss)
         self.audits += 1
         self.total_loss += loss
+
+    def feed(self, name: str, loss: float) -> None:
+        if not self.alarmed:
+            self.monitors[name].update(loss)

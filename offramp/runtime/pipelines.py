@@ -10,6 +10,7 @@ from offramp.runtime.encoder_pipeline import EncoderPipeline
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.pipeline import DecoderPipeline
 from offramp.runtime.hardware import usable_cpus
+from offramp.runtime.schema import Terms
 
 MOST_THREADS = 1024
 
@@ -22,13 +23,16 @@ def open_pipeline(bundle: AnyBundle, policy: Any, backend: Backend, threads: int
     return DecoderPipeline.open(bundle, policy, backend, threads)
 
 
-def full_model(bundle: AnyBundle, name: str, threads: int) -> Pipeline:
+def full_model(bundle: AnyBundle, name: str, threads: int, terms: Terms | None = None) -> Pipeline:
+    """It answers by the `terms` or, with none, by those that were certified last."""
     if not isinstance(bundle, Bundle):
         require_generation(name)
     backend = BACKENDS[name]
-    pipeline = open_pipeline(bundle, bundle.reference_for(name, backend.lowering), backend, threads)
+    own = (terms or bundle.newest_terms(name)).terms if isinstance(bundle, Bundle) else {}
+    policy = bundle.reference_for(name, backend.lowering).model_copy(update=own)
+    pipeline = open_pipeline(bundle, policy, backend, threads)
     if not backend.checked_at_export:
-        on_cpu = open_pipeline(bundle, bundle.reference, CPU, threads)
+        on_cpu = open_pipeline(bundle, bundle.reference.model_copy(update=own), CPU, threads)
         canaries.check_reference(pipeline, on_cpu, bundle.info.pairs, name)
     return pipeline
 

@@ -16,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-FORMAT_VERSION = 6  # the newest that this release reads
+FORMAT_VERSION = 7  # the newest that this release reads
 # A calibration raises a bundle's format only as far as it must, so that older releases open it.
-FIRST_FORMAT, PROMISES_FORMAT, SAMPLING_FORMAT, LEVERS_FORMAT = 1, 3, 5, 6
+FIRST_FORMAT, PROMISES_FORMAT, SAMPLING_FORMAT, LEVERS_FORMAT, TERMS_FORMAT = 1, 3, 5, 6, 7
 MANIFEST = "manifest.json"
 UNPRUNED = "original"  # the name of the checkpoint's own weights
 PACKED, QDQ = "packed", "qdq"  # the CPU's lowerings: for ONNX Runtime, and for OpenVINO
@@ -29,6 +29,8 @@ FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]
 # Far above any real model's sizes, so that an absurd one is refused before it takes the memory.
 Small = Annotated[int, Field(gt=0, le=2**12)]
 Large = Annotated[int, Field(gt=0, le=2**24)]
+Chance = Annotated[float, Field(gt=0, lt=1)]
+Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
 Activation = Literal["softmax", "sigmoid", "none"]
 Aggregation = Literal["simple", "first", "max", "average"]
 Truncation = Literal["longest_first", "only_first", "only_second"]
@@ -64,6 +66,16 @@ class Level(Document):
     heads: FileName
 
 
+class Vectors(Document):
+    """What an embedding model gives, and the texts that it may put before its input."""
+
+    dimensions: Large
+    pooling: tuple[str, ...] = Field(min_length=1)  # as sentence-transformers names the modes
+    normalized: bool
+    prompts: dict[str, str]  # by name
+    default_prompt: str  # its text
+
+
 class ModelInfo(Document):
     """What was exported. Fixed at export."""
 
@@ -82,11 +94,39 @@ class ModelInfo(Document):
     parity_error: float  # largest difference from transformers' logits seen at export
     aggregation: Aggregation | None = later(None)  # of tokens into entities
     pruned: dict[FileName, Level] = later({})  # by name, the widest first
+    revision: Commit | None = later(None)  # of a model from the hub
+    vectors: Vectors | None = later(None)
+
+    @model_validator(mode="after")
+    def _with_vectors_if_it_embeds(self) -> Self:
+        if (self.vectors is not None) != (self.task == "embedding"):
+            raise ValueError("an embedding model describes its vectors, and no other does")
+        return self
+
+    @property
+    def num_outputs(self) -> int:
+        return self.vectors.dimensions if self.vectors else len(self.labels)
 
     @property
     def kind(self) -> Kind:
         other: dict[str, Kind] = {"reranking": "queries", "image-classification": "images"}
         return other.get(self.task, self.pairs)
+
+
+class Curve(Document):
+    """A logistic curve on the log-odds of a head's score. `curves.py` says what it stands for."""
+
+    output: Annotated[int, Field(ge=0, lt=2**24)] | None  # None: the one that is nearest to 0
+    boundary: float  # the log-odds of that output's threshold
+    slope: float
+    intercept: float
+
+
+class Curves(Document):
+    """A confidence that is worked out from a head's logits, in place of its graph's own."""
+
+    activation: Literal["softmax", "sigmoid"]
+    factors: tuple[Curve, ...] = Field(min_length=1)
 
 
 class Stage(Document):
@@ -95,6 +135,7 @@ class Stage(Document):
     graph: FileName
     depth: Small  # its last layer, counted from 1
     threshold: float | None  # None where no row leaves, and on the last stage, where all do
+    curves: Curves | None = later(None)
 
 
 class Rerun(Document):
@@ -105,7 +146,22 @@ class Rerun(Document):
     graph: FileName  # of all layers
 
 
-class Policy(Document):
+class Terms(Document):
+    """What a calibration fixes about the results, beyond the model. The reference follows them."""
+
+    thresholds: dict[str, Chance] = later({})  # by label
+    labels: tuple[str, ...] = later(())  # that a zero-shot classifier chooses among
+    hypothesis: str | None = later(None)  # with `{}` in the place of one of those
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Terms.model_fields}
+
+
+NO_TERMS = Terms()
+
+
+class Policy(Terms):
     precision: str
     measure: str | None  # None when no exit is live
     stages: tuple[Stage, ...] = Field(min_length=1)
@@ -118,6 +174,12 @@ class Policy(Document):
     @property
     def graphs(self) -> list[str]:
         return [each.graph for each in (*self.stages, self.rerun) if each]
+
+    @property
+    def format_version(self) -> int:
+        """The oldest that can hold its terms and curves."""
+        newer = any(self.terms.values()) or any(stage.curves for stage in self.stages)
+        return TERMS_FORMAT if newer else FIRST_FORMAT
 
 
 class Target(Document):
@@ -138,6 +200,7 @@ class Manifest(Document):
     targets: dict[str, Target]  # by backend: the newest
     earlier_targets: dict[str, tuple[Target, ...]] = later({})  # for other machines, newest first
     files: dict[FileName, str]  # SHA-256 by name
+    slim: bool = later(False)  # it lacks the files of `specs`, `reference` and `ledger`
 
     @field_validator("specs")
     @classmethod

@@ -86,13 +86,13 @@ def as_strict(one: Certificate, other: Certificate) -> bool:
 
 
 def _subject(c: Certificate) -> tuple[object, ...]:
-    loss = c.loss, getattr(c, "consistency", None), c.settings.get("top_k")
+    loss = c.loss, getattr(c, "consistency", None), c.settings.get("top_k"), c.terms
     return *loss, c.confidence is None, c.conditional, c.distinct, c.grouped
 
 
 def _slack(c: Certificate) -> tuple[float, ...]:
     """Less is stricter in each."""
-    levels = c.tolerance, -(c.confidence or 0), c.margin or 0
+    levels = c.tolerance, -(c.confidence or 0), c.margin or 0, -(c.min_cosine or 0)
     return *levels, not c.by_class, not c.worst_in_group, c.unseen_only, CALIBRATE_AGAIN in c.notes
 
 

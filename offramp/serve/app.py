@@ -15,8 +15,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.version import __version__
-from offramp.serve import inference, plain, rerank
-from offramp.serve.responses import STATUSES, as_json, failure
+from offramp.serve import embeddings, inference, models, plain, rerank
+from offramp.serve.responses import STATUSES, as_json, error_body, failure
 from offramp.serve.service import Service
 
 EXPECTED: tuple[type[Exception], ...] = (*STATUSES, HTTPException)
@@ -33,6 +33,9 @@ def create_app(service: Service, api_key: str | None = None) -> FastAPI:
     app.include_router(own := plain.routes(service))
     if service.ranks:
         app.include_router(rerank.routes(service))
+    if service.embeds:
+        app.include_router(embeddings.routes(service))
+    app.include_router(models.routes(service))
     app.include_router(inference.routes(service))
 
     @app.get("/health")
@@ -91,7 +94,9 @@ class Gate:
 
     async def _responder(self, scope: Scope, receive: Receive) -> ASGIApp:
         if not self._allowed(scope):
-            cause = {"error": "send the API key as `Authorization: Bearer KEY`"}
+            cause = error_body(
+                scope["path"], 401, "send the API key as `Authorization: Bearer KEY`"
+            )
             return as_json(cause, 401, {"WWW-Authenticate": "Bearer"})
         if (scope["method"], scope["path"]) != ("POST", self._busiest.path):
             return self._app

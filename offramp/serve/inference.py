@@ -1,7 +1,7 @@
 """The Open Inference Protocol (KServe v2) over HTTP, with Triton's binary tensors."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter
@@ -11,12 +11,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from offramp.runtime.errors import OfframpError, look_up
-from offramp.runtime.model import info_of
+from offramp.runtime.model import Model, info_of, pipeline_of
 from offramp.runtime.tasks import TASKS
 from offramp.runtime.version import __version__
 from offramp.serve.plain import ERRORS
 from offramp.serve.responses import as_json
-from offramp.serve.service import Service
+from offramp.serve.service import Service, most_ranked
 from offramp.serve.tensors import LENGTH, flattened, texts_from, to_bytes
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -28,16 +28,11 @@ INPUTS = {
     "context": "text_pair",
     "image": "image",
 }
-OUTPUTS = {name: task.outputs for name, task in TASKS.items()} | {
-    "generation": {
-        "text": "BYTES",
-        "exit_layers": "INT32",
-        "truncated": "BOOL",
-        "unfinished": "BOOL",
-    },
-}
+OF_TEXTS = {"text": "BYTES", "exit_layers": "INT32", "truncated": "BOOL", "unfinished": "BOOL"}
 RERUN = {"rerun": "BOOL"}
-RAGGED = ("labels", "exit_layers", "order", "scores")  # [rows, longest], filled up with "" or 0
+SCORES = {"scores": "FP32"}  # of a classifier, in the order of its labels
+# These are [rows, longest], filled up with "" or 0.
+RAGGED = ("labels", "exit_layers", "order", "scores", "embedding")
 Size = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -54,6 +49,8 @@ class Message(BaseModel):
 
 class Parameters(Message):
     """Those of requests, inputs and outputs. Others are ignored, as the protocol allows."""
+
+    model_config = ConfigDict(extra="allow")  # and a request's are named in a warning
 
     binary_data_size: Size | None = None
     binary_data: bool | None = None
@@ -82,11 +79,17 @@ class Inference(Message):
     outputs: list[Named] = Field([], max_length=16)
 
 
+def fields_of(model: Model) -> Mapping[str, str]:
+    """Of its results, with their data types."""
+    task = getattr(pipeline_of(model), "task", None)
+    return task.outputs if task else OF_TEXTS
+
+
 def _outputs(service: Service) -> dict[str, str]:
     """`rerun` is among them only where it can be true."""
     certificate = service.model.certificate
     reruns = certificate is not None and certificate.rerun_share is not None
-    return {**OUTPUTS[info_of(service.model).task], **(RERUN if reruns else {})}
+    return {**fields_of(service.model), **(RERUN if reruns else {})}
 
 
 def routes(service: Service) -> APIRouter:
@@ -105,8 +108,9 @@ def routes(service: Service) -> APIRouter:
         if not (size.isdecimal() and len(size) < 20 and int(size) <= len(body)):
             raise OfframpError(f"{JSON_LENGTH} must be a number of bytes within the body")
         asked = Inference.model_validate_json(body[: int(size)])
-        task, usual = info_of(service.model).task, _outputs(service)
-        offered = {**OUTPUTS[task], **(RERUN if task in TASKS else {})}  # a swap must not end it
+        task, usual = TASKS.get(info_of(service.model).task), _outputs(service)
+        # `rerun` may be asked of any encoder, since a swap must not end it.
+        offered = usual | (RERUN if task else {}) | (SCORES if task and task.scored else {})
         wanted = asked.outputs or [Named(name=name) for name in usual]
         for each in (*asked.inputs, *wanted):
             if each.parameters.classification or each.parameters.shared_memory_region:
@@ -130,7 +134,8 @@ def routes(service: Service) -> APIRouter:
                 outputs.append(output | {"parameters": {"binary_data_size": len(blobs[-1])}})
             else:
                 outputs.append(output | {"data": values})
-        extras = {"id": asked.id, "parameters": service.uncovered(settings)}
+        warning = service.uncovered(settings, given.model_extra or (), most_ranked(results))
+        extras = {"id": asked.id, "parameters": warning}
         header = identity | {"outputs": outputs} | {k: x for k, x in extras.items() if x}
         if not blobs:
             return as_json(header)
@@ -181,7 +186,8 @@ def input_names(info: Any) -> list[str]:
 
 
 def field_of(result: Any, name: str) -> Any:
-    return json.dumps(result.to_dict()[name]) if name == "entities" else getattr(result, name)
+    value = json.dumps(result.to_dict()[name]) if name == "entities" else getattr(result, name)
+    return list(value.values()) if isinstance(value, dict) else value
 
 
 def _rows(service: Service, asked: Inference, binary: bytes) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator
+from itertools import chain
 from typing import Any
 
 from fastapi import APIRouter
@@ -11,10 +12,12 @@ from starlette.responses import Response, StreamingResponse
 
 from offramp.runtime.batching.awaiting import Stream
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.model import info_of
+from offramp.runtime.inputs import PAIR_NAMES
+from offramp.runtime.model import info_of, require_scores
 from offramp.runtime.schema import Kind
+from offramp.runtime.tasks.labels import printed
 from offramp.serve.responses import as_json
-from offramp.serve.service import Service
+from offramp.serve.service import Service, most_ranked
 
 EXAMPLES: dict[Kind, Any] = {
     False: "A warm, funny film.",
@@ -22,6 +25,7 @@ EXAMPLES: dict[Kind, Any] = {
     "queries": {"query": "What is a spider?", "documents": ["An arachnid.", "No."]},
     "images": "R0lGODlhAQABAIAAAP///wAAACwAAAAAAQABAAACAkQBADs=",  # one white pixel
 }
+OF_QUERIES = {"top_k", *PAIR_NAMES, *chain(*PAIR_NAMES.values())}
 ERRORS: dict[int | str, dict[str, Any]] = {
     status: {"description": f'{meaning}: `{{"error": "the cause"}}`'}
     for status, meaning in {
@@ -40,13 +44,18 @@ class Predict(BaseModel):
     # The runtime checks each input, and names the one at fault.
     inputs: Any = Field(
         description="A list of inputs, or one: a text, an image file in base64, or an object with "
-        "`text` and `text_pair`, `question` and `context`, or `query` and `documents`"
+        "`text` and `text_pair`, `question` and `context`, `query` and `documents`, or `text` and "
+        "`prompt_name`"
     )
     timeout: float | None = Field(None, gt=0, description="Seconds; at most the server's own")
 
     @property
     def rows(self) -> list[Any]:
         return self.inputs if isinstance(self.inputs, list) else [self.inputs]
+
+
+class Classify(Predict):
+    all_scores: bool = Field(False, description="Add a classifier's `scores`, by label")
 
 
 class Generate(Predict):
@@ -57,17 +66,24 @@ class Generate(Predict):
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    async def answered(request: Request, asked: Predict, most: int | None = None) -> Response:
-        settings = service.settings(asked.timeout, most)
+    async def answered(
+        request: Request, asked: Predict, most: int | None = None, all_scores: bool = False
+    ) -> Response:
+        settings, ignored = service.settings(asked.timeout, most), list[str]()
         results = await service.answer(request, asked.rows, settings)
         for row in asked.rows if service.ranks else ():
-            if isinstance(row, dict) and row.get("top_k"):
-                settings["top_k"] = row["top_k"]
-        return as_json({"results": [r.to_dict() for r in results]} | service.uncovered(settings))
+            if isinstance(row, dict):
+                settings["top_k"] = row.get("top_k") or settings.get("top_k")
+                ignored += row.keys() - OF_QUERIES
+        warning = service.uncovered(settings, ignored, most_ranked(results))
+        return as_json({"results": [printed(each, all_scores) for each in results]} | warning)
 
     async def predict(request: Request) -> Response:
         """One result for each input, in order, with the fields that `offramp run` prints."""
-        return await answered(request, Predict.model_validate_json(await service.body(request)))
+        asked = Classify.model_validate_json(await service.body(request))
+        if asked.all_scores:
+            require_scores(service.model, "all_scores")
+        return await answered(request, asked, all_scores=asked.all_scores)
 
     async def generate(request: Request) -> Response:
         """The greedy text for each input, in order.
@@ -85,7 +101,7 @@ def routes(service: Service) -> APIRouter:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 
-    handler, body = (generate, Generate) if service.generates else (predict, Predict)
+    handler, body = (generate, Generate) if service.generates else (predict, Classify)
     example = {"inputs": [EXAMPLES[info_of(service.model).kind]]}
     router.add_api_route(
         f"/{handler.__name__}",

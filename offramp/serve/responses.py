@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from offramp.runtime.errors import (
@@ -34,14 +34,34 @@ def as_json(content: Any, status: int = 200, headers: Mapping[str, str] | None =
     return Response(json.dumps(content), status, headers, "application/json")
 
 
-async def failure(_: object, error: Exception) -> Response:
-    """`{"error": ...}`, which is also the Open Inference Protocol's shape."""
+def warned(content: Any, warning: str | None) -> Response:
+    """For a protocol whose body has no place for a warning."""
+    return as_json(content, headers={"Offramp-Warning": warning} if warning else None)
+
+
+def error_body(route: str, status: int, message: str) -> dict[str, Any]:
+    """`{"error": ...}`, or the shape that the route's own clients read."""
+    message = message[:LONGEST_MESSAGE]
+    if route.endswith(("/v1/rerank", "/v2/rerank")):  # Cohere's
+        return {"message": message}
+    if route.endswith("/v1/embeddings") or "/v1/models" in route:  # OpenAI's
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+    if route.endswith("/embed"):  # text-embeddings-inference's
+        kind = "Overloaded" if status in (429, 503) else "Validation" if status < 500 else "Backend"
+        return {"error": message, "error_type": kind}
+    return {"error": message}
+
+
+async def failure(request: Request | None, error: Exception) -> Response:
+    route = request.scope["path"] if request else ""
     if isinstance(error, HTTPException):
-        return as_json({"error": error.detail[:LONGEST_MESSAGE]}, error.status_code, error.headers)
+        body = error_body(route, error.status_code, error.detail)
+        return as_json(body, error.status_code, error.headers)
     status = next((code for kind, code in STATUSES.items() if isinstance(error, kind)), None)
     message = str(error) if status else "the server failed; its log has the cause"
     if isinstance(error, ValidationError):
         first = error.errors(include_input=False, include_url=False)[0]
         message = f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}"
     headers = {"Retry-After": "1"} if status in (429, 503) else None
-    return as_json({"error": message[:LONGEST_MESSAGE]}, status or 500, headers)
+    return as_json(error_body(route, status or 500, message), status or 500, headers)

@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +16,10 @@ from offramp.runtime.batching.batcher import Allowance
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.schema import GeneratorInfo
 from offramp.runtime.inputs import parse_inputs
-from offramp.runtime.model import Model, batcher_of, info_of
+from offramp.runtime.model import Model, batcher_of, beyond_the_top, info_of
 from offramp.runtime.tasks.images import MAX_PIXELS
 from offramp.serve.metrics import Metrics
+from offramp.serve.responses import LONGEST_MESSAGE
 
 LEAST_TOKENS = 262_144
 PIXELS_A_BYTE = 64  # a photograph as a JPEG has up to 30
@@ -39,9 +42,11 @@ class Service:
         # By default, only the windows of long contexts can pass the first.
         tokens = max(LEAST_TOKENS, self.max_rows * info_of(model).tokenization.max_length)
         pixels = max(MAX_PIXELS, PIXELS_A_BYTE * limits.max_body)
-        batcher_of(model).allowance = Allowance(limits.max_tokens or tokens, pixels)
+        self.max_tokens = limits.max_tokens or tokens
+        batcher_of(model).allowance = Allowance(self.max_tokens, pixels)
         self.generates = isinstance(info_of(model), GeneratorInfo)
         self.ranks = info_of(model).kind == "queries"
+        self.embeds = info_of(model).task == "embedding"
         if limits.max_new_tokens is not None and not self.generates:
             raise OfframpError("--max-new-tokens is for bundles that generate text")
 
@@ -81,13 +86,33 @@ class Service:
             raise OfframpError(f"max_new_tokens is {max_new_tokens:,}; the limit is {most:,}")
         return chosen | {"max_new_tokens": max_new_tokens or min(most, info.max_new_tokens)}
 
-    def uncovered(self, settings: dict[str, Any]) -> dict[str, str]:
-        """The warning for a response, since the client does not see the server's own."""
-        certificate = self.model.certificate
+    def uncovered(
+        self, settings: dict[str, Any], ignored: Iterable[str] = (), ranked: int = 0
+    ) -> dict[str, str]:
+        """The warning for a response, since the client does not see the server's own.
+
+        `ignored` names what the request gave to no effect, and `ranked` counts the documents that
+        it gets back. The text is ASCII, so that a header can hold it.
+        """
+        certificate, found = self.model.certificate, []
         for name, covered in certificate.settings.items() if certificate else ():
             if (asked := settings.get(name)) not in (None, covered):
-                return {"warning": f"the certificate covers {name}={covered}, not {asked}"}
-        return {}
+                found.append(f"the certificate covers {name}={covered}, not {asked}")
+        if not found and (note := beyond_the_top(certificate, ranked)):
+            found.append(note)
+        if names := sorted(set(ignored)):
+            found.append(f"unknown and ignored: {json.dumps(names)[:LONGEST_MESSAGE]}")
+        return {"warning": "; ".join(found)} if found else {}
+
+    def require_model(self, name: str | None) -> None:
+        """A client that asks for another model must not get this one's answers."""
+        if name not in (None, self.name, info_of(self.model).source):
+            raise HTTPException(404, f"no model {name!r}; the only one here is {self.name!r}")
+
+    def check_direction(self, asked: str | None) -> None:
+        side = info_of(self.model).tokenization.truncation_side
+        if (asked or side).lower() != side:
+            raise OfframpError(f"this bundle cuts texts on the {side}")
 
     async def answer(
         self, request: Request, inputs: list[Any], settings: dict[str, Any]
@@ -112,7 +137,11 @@ class Service:
                 raise HTTPException(499, "the client has gone") from None
             raise
         self.metrics.answered(results)
-        return results
+        return [each.with_falling_scores() for each in results] if self.ranks else results
+
+
+def most_ranked(results: Iterable[Any]) -> int:
+    return max((len(getattr(each, "order", ())) for each in results), default=0)
 
 
 def _file_of(image: object, where: str) -> bytes:

@@ -65,7 +65,9 @@ def test_the_test_by_class_rarely_passes_a_class_at_its_tolerance():
 
     def passes(risks):
         classes = rng.choice(3, 600, p=[0.45, 0.45, 0.1])
-        sample = type(whole)(whole.rows, whole.units, False, parts=whole.by_class(classes, 3))
+        sample = type(whole)(
+            whole.rows, whole.units, False, parts=tuple(whole.part(classes == n) for n in range(3))
+        )
         return (
             sample.p_value(rng.random(600) < np.array(risks)[classes], settings, settings.delta)
             <= 0.05

@@ -8,12 +8,14 @@ from offramp.graphs.spec import EncoderSpec, ExitHead, ExitHeads
 from offramp.runtime.bundle import Bundle
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.schema import UNPRUNED, Policy
+from offramp.runtime.tasks import TASKS
 
 
 class Backbones:
     """It reads all that it needs at once, since a writer may replace the bundle's files."""
 
     def __init__(self, bundle: Bundle) -> None:
+        bundle.require_whole()
         info, layers = bundle.info, bundle.info.num_layers
         specs, heads = {UNPRUNED: bundle.manifest.specs}, {UNPRUNED: info.heads}
         for name, level in info.pruned.items():
@@ -26,7 +28,8 @@ class Backbones:
             for name, own in specs.items()
         }
         depths = {len(spec.layers) for own in self._specs.values() for spec in own.values()}
-        if depths != {layers} or any({*x} != {*range(1, layers)} for x in self._heads.values()):
+        exits = {*range(1, layers)} if TASKS[info.task].exits else set()
+        if depths != {layers} or any({*x} != exits for x in self._heads.values()):
             raise OfframpError(f"damaged bundle: its specs or heads are not for {layers} layers")
 
     def levels(self, precision: str) -> list[str]:

@@ -1,15 +1,29 @@
 """Losses by the original's label, since an average can hide a rare class that is mostly wrong."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from offramp.calibrate.pvalues import binomial_interval
 from offramp.calibrate.sample import Sample
 from offramp.runtime.certificate import ClassLoss
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.tasks import Task
 
 FAR = 2  # times the tolerance
 NAMED = 3  # classes in one message
+
+
+def classes_of(task: Task, originals: Sequence[Any]) -> list[tuple[str, ...]]:
+    """Of each input. One that the original failed on is a loss for every class."""
+    return [task.classes if each is None else task.classes_of(each) for each in originals]
+
+
+def by_class(sample: Sample, task: Task, classes: Sequence[Sequence[str]]) -> dict[str, Sample]:
+    """`classes` are those of every calibration row."""
+    return {name: sample.part(np.array([name in x for x in classes])) for name in task.classes}
 
 
 def class_losses(parts: Mapping[str, Sample], losses: Array) -> list[ClassLoss]:

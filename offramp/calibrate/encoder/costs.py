@@ -23,6 +23,11 @@ def measure_costs(bench: Workbench, rows: Sequence[Item]) -> dict[str, Costs]:
     """Time each precision as one graph, and split at every head."""
     batch_size, layers = bench.settings.batch_size, bench.bundle.info.num_layers
     sample = rows[: timed_count(bench, rows, COST_TOKENS, COST_ROWS)]
+    if not bench.task.exits:
+        plans = list(map(Plan, bench.settings.precisions))
+        by_layer = np.arange(1, layers + 1) / layers
+        times = _times(bench, sample, plans, "Timing the layers")
+        return {plan.precision: Costs(times[plan] * by_layer, 0.0) for plan in plans}
     chains: dict[tuple[str, str], Chain] = {}
     for precision in bench.settings.precisions:
         split = bench.every_head(Plan(precision))
@@ -45,15 +50,17 @@ def measure_costs(bench: Workbench, rows: Sequence[Item]) -> dict[str, Costs]:
 
 def time_ratio(bench: Workbench, rows: Sequence[Item], plan: Plan, rival: Plan) -> float:
     """Of two plans with no exits."""
-    size, sample = (
-        bench.settings.batch_size,
-        rows[: timed_count(bench, rows, COST_TOKENS, COST_ROWS)],
-    )
-    runs = {
-        x: partial(bench.run, bench.load(bench.policy(x)), batch_size=size) for x in (plan, rival)
-    }
-    ms = interleaved(runs, sample, size, f"Timing: {plan}")
+    sample = rows[: timed_count(bench, rows, COST_TOKENS, COST_ROWS)]
+    ms = _times(bench, sample, [plan, rival], f"Timing: {plan}")
     return ms[plan] / ms[rival]
+
+
+def _times(
+    bench: Workbench, sample: Sequence[Item], plans: Sequence[Plan], step: str
+) -> dict[Plan, float]:
+    size = bench.settings.batch_size
+    runs = {x: partial(bench.run, bench.load(bench.policy(x)), batch_size=size) for x in plans}
+    return interleaved(runs, sample, size, step)
 
 
 def lighter_costs(

@@ -1,10 +1,12 @@
 """Computes each input's loss, from a chain's outputs and the original's results."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from offramp.data.labels import names_of
 from offramp.runtime.encoder_pipeline import result_of
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OutputError
@@ -32,6 +34,21 @@ class Judge:
 
     def losses(self, served: Sequence[Outcome]) -> Array:
         return np.array([self.loss(index, outcome) for index, outcome in enumerate(served)])
+
+
+def answers_of(task: Task, results: Sequence[Any]) -> Array:
+    """[inputs, names], to set against `gold_scores`. NaN where an output was not finite."""
+    names = names_of(task.labels)
+
+    def answer(result: Any) -> list[float]:
+        if result is None:
+            return [math.nan] * len(names)
+        if task.objective == "regression":
+            return [result.score]
+        chosen = result.labels if task.objective == "sigmoid" else (result.label,)
+        return [name in chosen for name in names]
+
+    return np.array(list(map(answer, results)), np.float32)
 
 
 def logits_of(outcomes: Sequence[Outcome]) -> Array:

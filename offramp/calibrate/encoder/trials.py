@@ -9,9 +9,15 @@ import numpy as np
 
 from offramp.calibrate import timing
 from offramp.calibrate.encoder import costs
-from offramp.calibrate.encoder.classes import class_losses, far_above, require_rows
-from offramp.calibrate.encoder.judge import Judge, count_rows, depths_of, logits_of
-from offramp.calibrate.encoder.recording import Costs, Recording, at_depth, recording_of
+from offramp.calibrate.encoder.classes import (
+    by_class,
+    class_losses,
+    classes_of,
+    far_above,
+    require_rows,
+)
+from offramp.calibrate.encoder.judge import Judge, answers_of, count_rows, depths_of
+from offramp.calibrate.encoder.recording import Costs, Heads, Recording, at_depth, recording_of
 from offramp.calibrate.encoder.reruns import Reruns
 from offramp.calibrate.encoder.workbench import BATCH_SIZE, Workbench
 from offramp.calibrate.levers import rerun
@@ -20,15 +26,16 @@ from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
 from offramp.calibrate.promise import promise, query_notes
 from offramp.calibrate.sample import Sample
 from offramp.calibrate.trials import Run, Served, Trials
-from offramp.data.labels import by_name, gold_scores, names_of
+from offramp.data.labels import gold_scores
 from offramp.data.rows import Row
 from offramp.data.splits import Splits
 from offramp.progress import bar
 from offramp.runtime.batches import MAX_BATCH_TOKENS, PackedRunner
 from offramp.runtime.certificate import Certificate
+from offramp.runtime.curves import confidences
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.tasks import scores_of
+from offramp.runtime.loop import Chain
 from offramp.runtime.tracker import Outcome
 
 SPEED_TOKENS = 3_000
@@ -41,12 +48,16 @@ class EncoderTrials(Trials):
     least_gain = 1.01
     reach = 1.0  # by how much a rerun may divide a loss
 
-    def __init__(self, bench: Workbench, rows: Sequence[Row], name: str) -> None:
+    def __init__(
+        self, bench: Workbench, rows: Sequence[Row], name: str, tune: "EncoderTrials | None" = None
+    ) -> None:
+        """Where these are the calibration rows, `tune` has those that curves are fitted on."""
         # On a GPU a result moves with its batch bucket, and with how layers are merged. There the
         # recording only guides the search, and each plan is tested on its own engines.
         replays = not bench.backend.row_buckets or bench.settings.method != "ltt"
         super().__init__(bench.settings, bench.encode(rows), replays)
         self.bench, self._info, self._rows, self._name = bench, bench.bundle.info, rows, name
+        self._tune = tune
         self.reach = rerun.reach(bench.task, bench.settings)
         self._recordings: dict[Plan, Recording] = {}
         self._reruns: dict[Plan, Reruns] = {}
@@ -69,19 +80,31 @@ class EncoderTrials(Trials):
 
     def recording(self, plan: Plan) -> Recording:
         if (base := plan.without_exits) not in self._recordings:
+            if self._tune and self.bench.has_curves:
+                self._tune.recording(base)
             judge, chain = self.judge, self.bench.every_head(base)
-            rows = [row for item in self.items for row in item.rows]
-            with bar(f"Every head on {self._name}: {base}", len(rows)) as progress:
-                heads = chain.trace(rows, BATCH_SIZE, progress.update)
+            heads = self._traced(base, chain)
             task, graded = self.bench.task, self.bench.loss.graded
             found = self._recordings[base] = recording_of(heads, judge, task, chain.runner, graded)
-            if base == Plan(base.precision) != ORIGINAL:  # the judge has the original's
+            if self.reach > 1 and base == Plan(base.precision) != ORIGINAL:  # which the judge has
                 last = enumerate(at_depth(heads, self.items, len(heads)))
                 self._finer |= {(base.precision, index): outcome for index, outcome in last}
             if not task.row_groups:  # a rerun then reads only the last, and the rest may be large
                 heads = [heads[-1]] * len(heads)
             self._reruns[base] = Reruns(found, heads, judge, task, self._unpruned)
         return self._recordings[base]
+
+    def _traced(self, base: Plan, chain: Chain) -> Heads:
+        """One for each layer. Where a task has no heads, nothing is ever sure before the last."""
+        rows, exits = [row for item in self.items for row in item.rows], self.bench.task.exits
+        with bar(
+            f"{'Every head' if exits else 'Running'} on {self._name}: {base}", len(rows)
+        ) as shown:
+            heads = chain.trace(rows, BATCH_SIZE, shown.update)
+        for depth, curves in self.bench.curves(base, heads, self.judge).items():
+            heads[depth - 1]["confidence"] = confidences(curves, heads[depth - 1]["logits"])
+        unsure = heads[-1] | {"confidence": np.full(len(rows), np.nan)}
+        return [unsure] * (self._info.num_layers - len(heads)) + heads
 
     def reruns(self, plan: Plan) -> Reruns:
         self.recording(plan)
@@ -171,23 +194,19 @@ class EncoderTrials(Trials):
         if not self.settings.per_class:
             return sample
         require_rows(parts := self._by_class(sample), needed)
-        return replace(sample, parts=tuple(parts.values()))
+        # Under thresholds, the classes need not cover all rows, nor each row only once.
+        return replace(sample, parts=(*parts.values(), *[sample] * bool(self.settings.thresholds)))
 
     def _eligible(self) -> Array:
         if not self.settings.conditional:
             return super()._eligible()
-        info = self._info
-        gold = gold_scores(self._rows, info.task, info.labels)
-        scores = scores_of(logits_of(self.judge.original), info.activation)
-        return ~differs(info.task, by_name(scores, info.labels), gold)
+        task, name = self.bench.task, self._info.task
+        gold = gold_scores(self._rows, name, task.labels)
+        return ~differs(name, answers_of(task, self.judge.results), gold)
 
     def _by_class(self, sample: Sample) -> dict[str, Sample]:
         """By the label that the original gives, where the task has one."""
-        if not self.bench.task.one_label:
-            return {}
-        labels = names_of(self._info.labels)
-        chosen = by_name(logits_of(self.judge.original), self._info.labels).argmax(1)
-        return dict(zip(labels, sample.by_class(chosen, len(labels)), strict=True))
+        return by_class(sample, task := self.bench.task, classes_of(task, self.judge.results))
 
     def certificate(
         self, served: Served, sample: Sample, splits: Splits, **shared: Any
@@ -198,9 +217,11 @@ class EncoderTrials(Trials):
             notes = (off, *notes)
         classes = class_losses(self._by_class(sample), served.run.losses)
         return Certificate(
-            promise=promise(settings, self.bench.loss, splits),
+            promise=promise(settings, self.bench.loss, splits, self.bench.task),
             loss=self.bench.loss.name,
             margin=self.bench.margin,
+            min_cosine=settings.min_cosine,
+            **settings.terms.terms,
             settings={"max_length": self._info.tokenization.max_length}
             | ({"top_k": settings.top_k} if settings.top_k else {}),
             notes=notes

@@ -10,33 +10,33 @@ from offramp.graphs.spec import EncoderSpec, Layer, Positions
 def map_bert(model: Any, m: Mapper) -> EncoderSpec:
     return m.encoder(
         model,
-        m.embedding(model.bert.embeddings),
-        _layers(model.bert, m),
-        lambda: m.mlp(model.bert.pooler.dense, "tanh", model.classifier),
+        m.embedding(model.base_model.embeddings),
+        _layers(model.base_model, m),
+        lambda: m.mlp(model.base_model.pooler.dense, "tanh", model.classifier),
     )
 
 
 def map_roberta(model: Any, m: Mapper) -> EncoderSpec:
     return m.encoder(
         model,
-        m.embedding(model.roberta.embeddings, padding_id=model.config.pad_token_id),
-        _layers(model.roberta, m),
+        m.embedding(model.base_model.embeddings, padding_id=model.config.pad_token_id),
+        _layers(model.base_model, m),
         lambda: m.mlp(model.classifier.dense, "tanh", model.classifier.out_proj),
     )
 
 
 def map_electra(model: Any, m: Mapper) -> EncoderSpec:
-    projection = getattr(model.electra, "embeddings_project", None)
+    projection = getattr(model.base_model, "embeddings_project", None)
     return m.encoder(
         model,
-        m.embedding(model.electra.embeddings, projection=projection),
-        _layers(model.electra, m),
+        m.embedding(model.base_model.embeddings, projection=projection),
+        _layers(model.base_model, m),
         lambda: m.mlp(model.classifier.dense, "gelu", model.classifier.out_proj),
     )
 
 
 def map_mpnet(model: Any, m: Mapper) -> EncoderSpec:
-    embeddings, encoder = model.mpnet.embeddings, model.mpnet.encoder
+    embeddings, encoder = model.base_model.embeddings, model.base_model.encoder
     buckets = encoder.relative_position_bucket(-distances(model.config.max_position_embeddings))
     positions = Positions(bias=m.array(encoder.relative_attention_bias(buckets)))
 
@@ -64,14 +64,14 @@ def map_distilbert(model: Any, m: Mapper) -> EncoderSpec:
 
     return m.encoder(
         model,
-        m.embedding(model.distilbert.embeddings),
-        map(layer, model.distilbert.transformer.layer),
+        m.embedding(model.base_model.embeddings),
+        map(layer, model.base_model.transformer.layer),
         lambda: m.mlp(model.pre_classifier, "relu", model.classifier),
     )
 
 
 def map_albert(model: Any, m: Mapper) -> EncoderSpec:
-    config, encoder = model.config, model.albert.encoder
+    config, encoder = model.config, model.base_model.encoder
 
     def layer(group: Any) -> Layer:
         (block,) = group.albert_layers
@@ -88,9 +88,9 @@ def map_albert(model: Any, m: Mapper) -> EncoderSpec:
     projection = encoder.embedding_hidden_mapping_in
     return m.encoder(
         model,
-        m.embedding(model.albert.embeddings, projection=projection),
+        m.embedding(model.base_model.embeddings, projection=projection),
         (groups[int(i / per_group)] for i in range(config.num_hidden_layers)),
-        lambda: m.mlp(model.albert.pooler, "tanh", model.classifier),
+        lambda: m.mlp(model.base_model.pooler, "tanh", model.classifier),
     )
 
 

@@ -11,7 +11,7 @@ from offramp.graphs.spec import Convolution, Embedding, EncoderSpec, Layer, Posi
 
 
 def map_deberta(model: Any, m: Mapper) -> EncoderSpec:
-    config, body = model.config, model.deberta
+    config, body = model.config, model.base_model
 
     def layer(block: Any) -> Layer:
         a, out = block.attention.self, block.attention.output

@@ -1,18 +1,21 @@
 """What all mappers share: the options that they accept, and copying modules into a spec."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from offramp.export.stacked import DENSE_ACTIVATIONS, Stacked
 from offramp.graphs.spec import (
     Attention,
+    Dense,
     Embedding,
     EncoderSpec,
     Layer,
     Linear,
     Mlp,
+    Modules,
     Norm,
     Positions,
     Weight,
@@ -128,9 +131,28 @@ class Mapper:
     ) -> EncoderSpec:
         """A model that answers for each token ends in one linear map, whatever its family."""
         parts: dict[str, Any] = {"embedding": embedding, "layers": tuple(layers)}
+        if isinstance(model, Stacked):
+            return self.stacked(model, **parts)
         if last := last_map(model):
             return EncoderSpec(**parts, classifier=self.linear(last), pooling="tokens")
         return EncoderSpec(**parts, classifier=of_sequences())
+
+    def stacked(self, model: Stacked, **parts: Any) -> EncoderSpec:
+        """`parts` are those of the spec that come before sentence-transformers' modules."""
+        steps = tuple(map(self._step, model.steps))
+        modules = Modules(pooling=model.pooling_modes, steps=steps, outputs=model.outputs)
+        alone = modules.pooling == ("cls",)
+        return EncoderSpec(**parts, classifier=modules, pooling="first" if alone else "modules")
+
+    def _step(self, module: Any) -> Dense | Norm | Literal["normalize"]:
+        if type(module).__name__ != "Dense":
+            return self.norm(module.norm) if hasattr(module, "norm") else "normalize"
+        return Dense(
+            map=self.linear(module.linear),
+            activation=DENSE_ACTIVATIONS[type(module.activation_function).__name__],
+            residual=module.use_residual,
+            shortcut=self.linear(module.residual) if hasattr(module, "residual") else None,
+        )
 
 
 def last_map(model: Any) -> Any:

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 
 from offramp.export.families.mapper import ACTIVATIONS, Mapper, last_map
+from offramp.export.stacked import Stacked
 from offramp.graphs.spec import Attention, Embedding, EncoderSpec, Layer, Mlp, Positions
 from offramp.runtime.errors import OfframpError
 
 
 def map_modernbert(model: Any, m: Mapper) -> EncoderSpec:
-    config, body = model.config, model.model
+    config, body = model.config, model.base_model
 
     def positions(kind: str) -> Positions:
         if (rope := config.rope_parameters[kind]["rope_type"]) != "default":
@@ -43,19 +44,23 @@ def map_modernbert(model: Any, m: Mapper) -> EncoderSpec:
             norm_first=True,
         )
 
+    embedding = Embedding(
+        words=m.array(body.embeddings.tok_embeddings.weight),
+        positions=None,
+        types=None,
+        padding_id=None,
+        norm=m.norm(body.embeddings.norm),
+        projection=None,
+    )
+    layers = tuple(map(layer, body.layers, config.layer_types))
+    parts: dict[str, Any] = {"embedding": embedding, "layers": layers}
+    parts["final_norm"] = m.norm(body.final_norm)
+    if isinstance(model, Stacked):
+        return m.stacked(model, **parts)
     last = last_map(model)
     head = m.mlp(model.head.dense, config.classifier_activation, last or model.classifier)
     return EncoderSpec(
-        embedding=Embedding(
-            words=m.array(body.embeddings.tok_embeddings.weight),
-            positions=None,
-            types=None,
-            padding_id=None,
-            norm=m.norm(body.embeddings.norm),
-            projection=None,
-        ),
-        layers=tuple(map(layer, body.layers, config.layer_types)),
-        final_norm=m.norm(body.final_norm),
+        **parts,
         pooling="tokens" if last else "mean" if config.classifier_pooling == "mean" else "first",
         classifier=head.model_copy(update={"norm": m.norm(model.head.norm)}),
     )

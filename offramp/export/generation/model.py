@@ -25,6 +25,7 @@ from offramp.export.generation.int8 import Reading, fit_int8
 from offramp.export.generation.parity import check_parity
 from offramp.export.generation.screen import fit_screen
 from offramp.export.options import ModelOptions
+from offramp.export.pretrained import commit_of
 from offramp.graphs.generation.quantize import ROUNDINGS, quantize
 from offramp.graphs.generation.spec import Exit, Exits, GeneratorSpec
 from offramp.graphs.generation.stages import head_graph
@@ -162,6 +163,7 @@ def describe(
 ) -> GeneratorInfo:
     return GeneratorInfo(
         source=source_name(source),
+        revision=commit_of(source),
         family=checkpoint.model.config.model_type,
         pairs=pairs,
         num_layers=len(spec.decoder.blocks),

@@ -27,10 +27,9 @@ from offramp.export.pruning.twin import Twin
 from offramp.export.states import StateFile
 from offramp.export.teacher import Teacher
 from offramp.graphs.flops import weights_in
-from offramp.graphs.spec import EncoderSpec, ExitHeads
+from offramp.graphs.spec import EncoderSpec, ExitHead, ExitHeads
 from offramp.progress import bar, say
 from offramp.runtime.engine import Array
-from offramp.runtime.losses import loss_for
 from offramp.runtime.schema import Level
 from offramp.runtime.tasks import Task
 
@@ -77,7 +76,7 @@ class Pruner:
     def levels(self, allowed: float) -> dict[str, Level]:
         """From the widest on, while their losses leave room. `allowed` is the `allowance`."""
         backbone, settings, spec = self.backbone, self.settings, self.backbone.spec
-        loss = loss_for(self.teacher.task, self.task.info.margin, settings.top_k, settings.distance)
+        loss = settings.loss(self.teacher.task, settings.margin or self.task.info.margin)
         if not (held_back := HeldBack(backbone, self.examples, self.task, loss)).items:
             return {}
         leaving = np.eye(count := len(spec.layers))[-1]
@@ -129,7 +128,16 @@ class Pruner:
         return observed, errors
 
     def _stored(self, name: str, spec: EncoderSpec) -> Level:
-        """Its heads start as the original's, and learn its states on part of the examples."""
+        heads = self._heads(name, spec) if self.task.exits else {}
+        documents = {
+            f"spec.{name}.int8.json": spec,
+            f"heads.{name}.json": ExitHeads(heads=heads, measure=self.settings.encoder_measure),
+        }
+        spec_file, heads_file = (store.put(self.backbone.folder, *x) for x in documents.items())
+        return Level(spec=spec_file, heads=heads_file)
+
+    def _heads(self, name: str, spec: EncoderSpec) -> dict[int, ExitHead]:
+        """They start as the original's, and learn this level's states on part of the examples."""
         backbone, given, teacher = self.backbone, self.examples, self.teacher
         tokens = given.states.lengths[~given.held_back].sum()
         every = math.ceil(tokens / (HEAD_TOKENS * sample.sample_tokens(backbone.spec)))
@@ -144,10 +152,4 @@ class Pruner:
             )
             stem = f"weights.{name}.heads"
             held_back = given.held_back[chosen]
-            heads, _ = train_heads(backbone, states, held_back, teacher, stem, self.predictors)
-        documents = {
-            f"spec.{name}.int8.json": spec,
-            f"heads.{name}.json": ExitHeads(heads=heads, measure=self.settings.encoder_measure),
-        }
-        spec_file, heads_file = (store.put(backbone.folder, *each) for each in documents.items())
-        return Level(spec=spec_file, heads=heads_file)
+            return train_heads(backbone, states, held_back, teacher, stem, self.predictors).heads

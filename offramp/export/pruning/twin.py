@@ -13,7 +13,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from offramp.graphs.ops import ACTIVATIONS, ONE_SIDED_ZERO, ZERO
-from offramp.graphs.spec import Attention, EncoderSpec, Layer, Linear, Mlp, Norm, Weight
+from offramp.graphs.spec import (
+    Attention,
+    Dense,
+    EncoderSpec,
+    Layer,
+    Linear,
+    Mlp,
+    Modules,
+    Norm,
+    PoolingMode,
+    Weight,
+)
 from offramp.graphs.weights import read_weight
 
 Block = Literal["attention", "mlp"]
@@ -92,13 +103,15 @@ class Twin:
 
     def classify(self, x: Tensor, spec: EncoderSpec, rows: Packing) -> Tensor:
         x = self.norm(x, spec.final_norm)
+        if isinstance(head := spec.classifier, Modules):
+            return self._modules(x, head, rows)
         if spec.pooling == "first":
             x = x[rows.starts]
         elif spec.pooling == "two":
             x = torch.cat([x[rows.starts], x[rows.starts + 1]], 1)
         elif spec.pooling == "mean":
             x = rows.pad(x).sum(1) / rows.lengths[:, None]
-        if isinstance(head := spec.classifier, Linear):
+        if isinstance(head, Linear):
             return self.linear(x, head)
         return self.linear(self._activations(x, head), head.down)
 
@@ -123,6 +136,21 @@ class Twin:
             step = (x.amax(1, keepdim=True) / (255 - zero)).clamp(min=max(-lowest / zero, 1e-12))
         levels = (x / step).round_().clamp_(-zero, 255 - zero)
         return (levels @ weight).mul_(step).mul_(self.tensor(spec.scale)).add_(bias)
+
+    def _modules(self, x: Tensor, spec: Modules, rows: Packing) -> Tensor:
+        x = torch.cat([_pooled(x, mode, rows) for mode in spec.pooling], 1)
+        for step in spec.steps:
+            if isinstance(step, Dense):
+                y = self.linear(x, step.map)
+                y = FUNCTIONS[step.activation](y) if step.activation else y
+                x = (
+                    y + (self.linear(x, step.shortcut) if step.shortcut else x)
+                    if step.residual
+                    else y
+                )
+            else:
+                x = self.norm(x, step) if isinstance(step, Norm) else functional.normalize(x)
+        return x[:, : spec.outputs]
 
     def _activations(self, x: Tensor, spec: Mlp) -> Tensor:
         inner = FUNCTIONS[spec.activation](self.linear(x, spec.up))
@@ -176,6 +204,16 @@ class Twin:
         if positions.queries:
             total = total + relative(key, positions.queries, distances.T).mT
         return total
+
+
+def _pooled(x: Tensor, mode: PoolingMode, rows: Packing) -> Tensor:
+    if mode in ("cls", "lasttoken"):
+        return x[rows.starts + (rows.lengths - 1) * (mode == "lasttoken")]
+    if mode == "max":
+        return rows.pad(x).masked_fill(~rows.mask[..., None], -1e30).amax(1)
+    weights = (rows.mask * (rows.columns + 1 if mode == "weightedmean" else 1))[..., None]
+    power = 0.5 if mode == "mean_sqrt_len_tokens" else 1
+    return (rows.pad(x) * weights).sum(1) / weights.sum(1).pow(power)
 
 
 def _norm_of(layer: Layer, block: Block) -> Norm | None:

@@ -8,7 +8,16 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from offramp.runtime.certificate import Certificate, Share
-from offramp.runtime.schema import Document, FileName, Large, Small, Stage, Tokenization, later
+from offramp.runtime.schema import (
+    Commit,
+    Document,
+    FileName,
+    Large,
+    Small,
+    Stage,
+    Tokenization,
+    later,
+)
 
 MEASURES = ("softmax", "saturation", "classifier")
 MOST_DRAFTED = 16  # tokens of a row in one pass
@@ -103,6 +112,7 @@ class GeneratorInfo(Document):
     heads: FileName
     parity_error: float  # largest relative difference from transformers' states seen at export
     beams: Beams | None = later(None)  # None: the original is greedy
+    revision: Commit | None = later(None)  # of a model from the hub
 
     @model_validator(mode="after")
     def _within_the_vocabulary(self) -> Self:

@@ -2,10 +2,12 @@
 
 from offramp.runtime.tasks.answers import Extract
 from offramp.runtime.tasks.base import Item, Result, Task, scores_of
+from offramp.runtime.tasks.embeddings import Embed
 from offramp.runtime.tasks.entities import Tag
 from offramp.runtime.tasks.images import ClassifyImage
 from offramp.runtime.tasks.labels import Classify, ClassifyMany, Regress
 from offramp.runtime.tasks.ranking import Rank
+from offramp.runtime.tasks.zero_shot import ClassifyZeroShot
 
 __all__ = ["TASKS", "Item", "Result", "Task", "scores_of"]
 
@@ -14,6 +16,8 @@ TASKS: dict[str, type[Task]] = {
     "multi-label": ClassifyMany,
     "regression": Regress,
     "reranking": Rank,
+    "zero-shot": ClassifyZeroShot,
+    "embedding": Embed,
     "token-classification": Tag,
     "question-answering": Extract,
     "image-classification": ClassifyImage,

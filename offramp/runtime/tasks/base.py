@@ -11,10 +11,10 @@ import numpy as np
 
 from offramp.runtime.engine import Array
 from offramp.runtime.inputs import Text
-from offramp.runtime.schema import Activation, Kind, ModelInfo
+from offramp.runtime.schema import NO_TERMS, Activation, Kind, ModelInfo, Terms
 from offramp.runtime.tokenizer import Tokenizer, Tokens
 
-Objective = Literal["softmax", "sigmoid", "regression", "ranking", "span"]
+Objective = Literal["softmax", "sigmoid", "regression", "ranking", "span", "embedding"]
 SEQUENCE = "ForSequenceClassification"
 OF_RESULTS = {"exit_layer": "INT32", "truncated": "BOOL"}
 OF_SCORES = {"score": "FP32", **OF_RESULTS}
@@ -38,9 +38,11 @@ class Result:
     truncated: bool
     rerun: bool = False  # it ended in doubt, and this answer is the unpruned model's
 
+    unprinted: ClassVar[tuple[str, ...]] = ()
+
     def to_dict(self) -> dict[str, Any]:
         """The fields as `offramp run` prints them: `truncated` and `rerun` only when true."""
-        answer = dict(vars(self))
+        answer = {name: x for name, x in vars(self).items() if name not in self.unprinted}
         last = {name: answer.pop(name) for name in ("score", "exit_layer") if name in answer}
         flags = {name: True for name in ("truncated", "rerun") if answer.pop(name)}
         return answer | last | flags
@@ -56,16 +58,20 @@ class Task(ABC):
     objective: ClassVar[Objective] = "softmax"
     architecture: ClassVar[str] = SEQUENCE  # the end of transformers' class name
     kind: ClassVar[Kind | None] = None  # of input; None for single texts or pairs, as the data has
-    outputs: ClassVar[Mapping[str, str]]  # the result's fields, with their KServe data types
+    outputs: Mapping[str, str]  # the result's fields, with their KServe data types
     labelled: ClassVar[bool] = False  # a data file's `label` can be set against its answer
     one_label: ClassVar[bool] = False  # the answer is one class, so losses are counted by class
+    scored: ClassVar[bool] = False  # one row gives each class a score, which a promise may be about
+    exits: ClassVar[bool] = True  # a head can foresee its answer
     windows: ClassVar[bool] = False  # a long input is read in windows, and not cut
     aggregates: ClassVar[bool] = False  # it joins tokens into entities
     # An input may have several rows, and whether one leaves depends on the others: see `leaving`.
     row_groups: ClassVar[bool] = False
 
-    def __init__(self, info: ModelInfo, path: Path, top_k: int | None = None) -> None:
-        self.info, self.top_k = info, top_k
+    def __init__(
+        self, info: ModelInfo, path: Path, top_k: int | None = None, terms: Terms = NO_TERMS
+    ) -> None:
+        self.info, self.top_k, self.terms = info, top_k, terms
         self.open(path)
 
     def open(self, path: Path) -> None:
@@ -73,6 +79,31 @@ class Task(ABC):
 
     def encode(self, given: Any, where: str = "an input") -> Item:
         return Item([self.tokenizer.encode(given, where)])
+
+    def encode_for_test(self, given: Any, where: str) -> Item:
+        """With a row for every way in which the promise lets this input be asked."""
+        return self.encode(given, where)
+
+    def texts(self, given: Any) -> list[tuple[str, str | None]]:
+        """What transformers' tokenizer is given for each row of `encode_for_test`."""
+        return [(self.info.tokenization.prefix + given.text, given.text_pair)]
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Those that results name."""
+        return self.info.labels
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The labels by which losses are counted."""
+        return tuple(dict.fromkeys(self.labels)) if self.one_label else ()
+
+    def classes_of(self, result: Any) -> tuple[str, ...]:
+        return (result.label,) if self.one_label else ()
+
+    def probed(self, logits: Array) -> Array:
+        """[rows, outputs], on the scale at which canaries are compared."""
+        return logits
 
     def pixels(self, given: Any) -> int:
         """That `encode` would decode."""

@@ -1,13 +1,22 @@
 """One label, a set of labels or a score, as transformers' text-classification pipeline gives."""
 
 import heapq
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from offramp.runtime.curves import log_odds, logit
+from offramp.runtime.errors import OfframpError
+from offramp.runtime.schema import NO_TERMS, ModelInfo, Terms
 from offramp.runtime.tasks.base import OF_SCORES, Item, Objective, Result, Task, scores_of
+
+OF_SETS = {"label": "BYTES", "labels": "BYTES"} | OF_SCORES
+NAMED = 10  # labels in one message
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,11 +27,20 @@ class Score(Result):
 @dataclass(frozen=True, kw_only=True)
 class Classification(Score):
     label: str
+    scores: dict[str, float] = field(default_factory=dict, compare=False, repr=False)  # by label
+
+    unprinted: ClassVar[tuple[str, ...]] = ("scores",)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MultiLabel(Classification):
-    labels: tuple[str, ...]  # all that score above 0.5; `label` is the highest, even below it
+    labels: tuple[
+        str, ...
+    ]  # all above their thresholds; `label` is the highest, even below its own
+
+
+def printed(result: Any, all_scores: bool) -> dict[str, Any]:
+    return dict(result.to_dict()) | ({"scores": result.scores} if all_scores else {})
 
 
 class Regress(Task):
@@ -41,26 +59,55 @@ class Regress(Task):
 class Classify(Regress):
     objective: ClassVar[Objective] = "softmax"
     outputs = {"label": "BYTES"} | OF_SCORES
-    one_label = True
+    one_label = scored = True
+    usual_threshold: ClassVar[float | None] = None  # of a label that is given none
+
+    def __init__(
+        self, info: ModelInfo, path: Path, top_k: int | None = None, terms: Terms = NO_TERMS
+    ) -> None:
+        super().__init__(info, path, top_k, terms)
+        if strays := [label for label in terms.thresholds if label not in info.labels]:
+            known = ", ".join(info.labels[:NAMED]) + ", ..." * (len(info.labels) > NAMED)
+            raise OfframpError(f"a threshold for {strays[0]!r}, and the model's labels are {known}")
+        if terms.thresholds:
+            self.outputs = OF_SETS
+
+    @cached_property
+    def thresholds(self) -> dict[int, float]:
+        """By output, for those that have one."""
+        found = (self.terms.thresholds.get(x, self.usual_threshold) for x in self.info.labels)
+        return {output: each for output, each in enumerate(found) if each}
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(self.terms.thresholds) or super().classes
+
+    def classes_of(self, result: Any) -> tuple[str, ...]:
+        return result.labels if self.terms.thresholds else super().classes_of(result)
 
     def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
-        first, second = heapq.nlargest(2, logits[0])
-        return float(first - second)
+        if not math.isfinite(sum(row := logits[0])):
+            return math.nan
+        if not self.thresholds:
+            first, second = heapq.nlargest(2, row)
+            return float(first - second)
+        activation, limits = self.info.activation, self.thresholds.items()
+        return min(abs(log_odds(row, activation, output) - logit(x)) for output, x in limits)
 
     def _of(self, scores: list[float], **common: Any) -> Classification:
-        top = max(scores)
-        return Classification(label=self.info.labels[scores.index(top)], score=top, **common)
+        labels, top = self.info.labels, max(scores)
+        by_name = dict(zip(labels, scores, strict=True))
+        if len(by_name) < len(labels):  # two classes with one name count as the likelier one
+            by_name |= sorted(zip(labels, scores, strict=True), key=lambda each: each[1])
+        common |= {"label": labels[scores.index(top)], "score": top, "scores": by_name}
+        if not self.thresholds:
+            return Classification(**common)
+        above = (labels[output] for output, x in self.thresholds.items() if scores[output] > x)
+        return MultiLabel(labels=tuple(dict.fromkeys(above)), **common)
 
 
 class ClassifyMany(Classify):
     objective = "sigmoid"
-    outputs = {"label": "BYTES", "labels": "BYTES"} | OF_SCORES
+    outputs = OF_SETS
     one_label = False
-
-    def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
-        return float(min(map(abs, logits[0])))
-
-    def _of(self, scores: list[float], **common: Any) -> MultiLabel:
-        chosen = (label for label, x in zip(self.info.labels, scores, strict=True) if x > 0.5)
-        names = tuple(dict.fromkeys(chosen))  # two classes may have one name
-        return MultiLabel(labels=names, **vars(super()._of(scores, **common)))
+    usual_threshold = 0.5

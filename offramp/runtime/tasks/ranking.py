@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,37 +22,42 @@ class Ranking(Result):
     exit_layers: tuple[int, ...]
     logits: tuple[float, ...]
 
+    unprinted = ("logits",)
+
     @property
     def score(self) -> float:
         """Of the best document, which for a plain pair is the only one."""
         return self.scores[self.order[0]]
 
-    def to_dict(self) -> dict[str, Any]:
-        return {name: x for name, x in super().to_dict().items() if name != "logits"}
+    def with_falling_scores(self) -> Self:
+        """So that a caller who sorts by score keeps the order."""
+        return replace(self, scores=falling(self.scores, self.order))
 
 
-class Rank(Task):
-    """Reranking. A head's `confidence` is its logit, in units of its usual error."""
+def falling(scores: Sequence[float], order: Sequence[int]) -> tuple[float, ...]:
+    """A head's score that is out of `order` is put just below the one before it.
+
+    The step is one that a float32 can hold. Scores that are all positive stay at 0 or above.
+    """
+    found, ceiling = list(scores), math.inf
+    lowest = np.float32(0 if min(scores, default=0) >= 0 else -np.inf)
+    for index in order:
+        if found[index] >= ceiling:
+            found[index] = float(np.nextafter(np.float32(ceiling), lowest))
+        ceiling = found[index]
+    return tuple(found)
+
+
+def order_of(logits: Sequence[float], depths: Sequence[int]) -> tuple[int, ...]:
+    """Best first. A row that left early ranks below all that went on."""
+    return tuple(sorted(range(len(logits)), key=lambda i: (-depths[i], -logits[i])))
+
+
+class Compete(Task):
+    """An input's rows compete. A head's `confidence` is its logit, in units of its usual error."""
 
     objective = "ranking"
-    kind = "queries"
-    outputs = OF_RANKINGS
     row_groups = True
-
-    def encode(self, given: Query, where: str = "an input") -> Item:
-        rows = list(self.tokenizer.pairs(given.text, given.documents, where))
-        return Item(rows, top_k=given.top_k or self.top_k or len(rows))
-
-    def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Ranking:
-        raw = [float(each[0]) for each in logits]
-        return Ranking(
-            order=tuple(sorted(range(len(raw)), key=lambda i: (-depths[i], -raw[i]))),
-            scores=tuple(scores_of(np.array(raw, np.float32), self.info.activation).tolist()),
-            exit_layers=tuple(depths),
-            logits=tuple(raw),
-            exit_layer=max(depths, default=0),
-            truncated=item.truncated,
-        )
 
     def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
         """Between the last of the top k and its next rival, among those that ran the furthest."""
@@ -62,10 +67,6 @@ class Rank(Task):
         )
         k = item.top_k
         return float(found[k - 1] - found[k]) if k < len(found) else math.inf
-
-    def canary(self, text: Text) -> Query:
-        query, document = super().canary(text)
-        return Query(query, (document or "",))
 
     def sureness(self, confidence: Array, active: Array, top_k: int) -> Array:
         """That a candidate is not among the top k. It is at most 0 for those that are now."""
@@ -83,3 +84,30 @@ class Rank(Task):
         losers = super().leaving(confidence, active, max(threshold, 0), top_k, whole)
         decided = whole & losers.any(-1) & ((active & ~losers).sum(-1) == top_k)
         return np.asarray(losers | (active & decided[..., None]))
+
+
+class Rank(Compete):
+    kind = "queries"
+    outputs = OF_RANKINGS
+
+    def encode(self, given: Query, where: str = "an input") -> Item:
+        rows = list(self.tokenizer.pairs(given.text, given.documents, where))
+        return Item(rows, top_k=given.top_k or self.top_k or len(rows))
+
+    def texts(self, given: Query) -> list[tuple[str, str | None]]:
+        return [(self.info.tokenization.prefix + given.text, each) for each in given.documents]
+
+    def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Ranking:
+        raw = [float(each[0]) for each in logits]
+        return Ranking(
+            order=order_of(raw, depths),
+            scores=tuple(scores_of(np.array(raw, np.float32), self.info.activation).tolist()),
+            exit_layers=tuple(depths),
+            logits=tuple(raw),
+            exit_layer=max(depths, default=0),
+            truncated=item.truncated,
+        )
+
+    def canary(self, text: Text) -> Query:
+        query, document = super().canary(text)
+        return Query(query, (document or "",))

@@ -1,0 +1,82 @@
+"""One vector for a text, as sentence-transformers' `encode` gives it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from offramp.runtime.engine import Array
+from offramp.runtime.errors import OfframpError
+from offramp.runtime.inputs import Text
+from offramp.runtime.schema import Vectors
+from offramp.runtime.tasks.base import OF_RESULTS, Item, Result, Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding(Result):
+    embedding: tuple[float, ...]
+    tokens: int  # that were read, with the prompt's and the special ones
+    # Only in a test, which asks with each of the model's prompts: the vectors for the others.
+    others: tuple[Sequence[float], ...] = field(default=(), repr=False, compare=False)
+
+    unprinted = ("tokens", "others")
+
+
+def cosines(ones: Array, others: Array) -> Array:
+    """Along the last axis. Equal vectors have a cosine of 1, even those that are all zeros."""
+    products = (unit(ones) * unit(others)).sum(-1)
+    return np.where((ones == others).all(-1), 1.0, products)
+
+
+def unit(vectors: Array) -> Array:
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12))
+
+
+class Embed(Task):
+    """No head can foresee a vector closely enough, so every row runs all layers."""
+
+    objective = "embedding"
+    architecture = ""
+    kind = False
+    outputs = {"embedding": "FP32"} | OF_RESULTS
+    exits = False
+    row_groups = True  # in a test
+
+    @cached_property
+    def vectors(self) -> Vectors:
+        assert self.info.vectors is not None
+        return self.info.vectors
+
+    def encode(self, given: Text, where: str = "an input") -> Item:
+        name, prompts = getattr(given, "prompt_name", None), self.vectors.prompts
+        if name is not None and name not in prompts:
+            raise OfframpError(
+                f"{where}: this model has no prompt {name!r}; it has {', '.join(prompts) or 'none'}"
+            )
+        prompt = self.vectors.default_prompt if name is None else prompts[name]
+        return Item([self.tokenizer.encode(Text(prompt + given.text), where)])
+
+    def encode_for_test(self, given: Text, where: str) -> Item:
+        return Item([self.tokenizer.encode(Text(*each), where) for each in self.texts(given)])
+
+    def texts(self, given: Text) -> list[tuple[str, str | None]]:
+        prompts = dict.fromkeys([self.vectors.default_prompt, *self.vectors.prompts.values()])
+        return [(prompt + given.text, None) for prompt in prompts]
+
+    def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Embedding:
+        return Embedding(
+            embedding=tuple(logits[0]),
+            tokens=len(item.rows[0].ids),
+            others=tuple(logits[1:]),
+            exit_layer=depths[0],
+            truncated=item.truncated,
+        )
+
+    def probed(self, logits: Array) -> Array:
+        """A unit vector's numbers are so small that they would hide another int8 arithmetic."""
+        return logits * logits.shape[1] ** 0.5 if self.vectors.normalized else logits
+
+    def sureness(self, confidence: Array, active: Array, top_k: int) -> Array:
+        return np.zeros_like(confidence)

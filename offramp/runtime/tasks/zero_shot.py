@@ -1,0 +1,87 @@
+"""Zero-shot classification with an NLI model, as transformers' pipeline does it.
+
+A text makes one row with each label's hypothesis. The graphs give only the logit of entailment, so
+the labels compete as a reranker's candidates do.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offramp.runtime.errors import OfframpError
+from offramp.runtime.inputs import Text
+from offramp.runtime.tasks.base import OF_SCORES, Item, scores_of
+from offramp.runtime.tasks.labels import Classification
+from offramp.runtime.tasks.ranking import Compete, falling, order_of
+
+HYPOTHESIS = "This example is {}."  # the pipeline's
+MOST_LABELS = 1_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZeroShot(Classification):
+    unprinted = ()
+
+
+def check_terms(labels: Sequence[object], hypothesis: object) -> None:
+    if not all(isinstance(label, str) and label.strip() for label in labels):
+        raise OfframpError("a label must be a text that is not empty")
+    if not 2 <= len(labels) <= MOST_LABELS:
+        raise OfframpError(
+            f"zero-shot needs from 2 to {MOST_LABELS:,} labels, and has {len(labels):,}; give "
+            "--label once for each"
+        )
+    if twice := [label for label in labels if labels.count(label) > 1]:
+        raise OfframpError(f"the label {twice[0]!r} is given twice")
+    around = hypothesis.split("{}") if isinstance(hypothesis, str) else []
+    if len(around) != 2 or set("{}") & set("".join(around)):
+        raise OfframpError(
+            f"a hypothesis needs one {{}} for the label and no other brace, got {hypothesis!r}"
+        )
+
+
+class ClassifyZeroShot(Compete):
+    kind = False
+    outputs = {"label": "BYTES", "scores": "FP32"} | OF_SCORES
+    labelled = one_label = True
+
+    def open(self, path: Path) -> None:
+        super().open(path)
+        check_terms(self.labels, template := self.terms.hypothesis or "")
+        self._hypotheses = [template.replace("{}", label) for label in self.labels]
+        limit = self.info.tokenization.max_length
+        room = limit - self.tokenizer.pair.specials
+        for label, hypothesis in zip(self.labels, self._hypotheses, strict=True):
+            if len(self.tokenizer.first_ids(hypothesis, room)) == room:
+                raise OfframpError(
+                    f"the hypothesis for {label[:80]!r} leaves a text no room in {limit} tokens"
+                )
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.terms.labels
+
+    def encode(self, given: Text, where: str = "an input") -> Item:
+        return Item(list(self.tokenizer.pairs(given.text, self._hypotheses, where)), top_k=1)
+
+    def texts(self, given: Text) -> list[tuple[str, str | None]]:
+        return [(given.text, each) for each in self._hypotheses]
+
+    def canary(self, text: Text) -> Text:
+        return text
+
+    def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> ZeroShot:
+        """No label that left early scores above one that went on."""
+        raw = [float(each[0]) for each in logits]
+        order = order_of(raw, depths)
+        scores = scores_of(np.array(falling(raw, order)), "softmax").tolist()
+        return ZeroShot(
+            label=self.labels[order[0]],
+            score=scores[order[0]],
+            scores=dict(zip(self.labels, scores, strict=True)),
+            exit_layer=max(depths),
+            truncated=item.truncated,
+        )

@@ -1,0 +1,107 @@
+"""Embeddings as text-embeddings-inference has them, at `/embed`, and as OpenAI has them."""
+
+import base64
+from typing import Any, Literal
+
+import numpy as np
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from offramp.runtime.errors import OfframpError
+from offramp.runtime.model import info_of
+from offramp.runtime.schema import ModelInfo, Vectors
+from offramp.runtime.tasks.embeddings import Embedding, unit
+from offramp.serve.plain import ERRORS, described
+from offramp.serve.responses import warned
+from offramp.serve.service import Service
+
+TEXT = "A warm, funny film."
+
+
+class Asked(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    dimensions: int | None = Field(None, description="Only the model's own number")
+    prompt_name: str | None = Field(None, description="One of the model's saved prompts")
+
+
+class Embed(Asked):
+    inputs: Any = Field(description="A text, or a list of them")
+    normalize: bool = True
+    truncate: bool | None = Field(None, description="If false, a text that is too long is refused")
+    truncation_direction: str | None = None
+    encoding_format: Literal["float"] | None = None
+
+
+class OpenAi(Asked):
+    input: Any = Field(description="A text, or a list of them")
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    user: str | None = Field(None, description="It changes no answer, and is not kept")
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    def described_model() -> tuple[Vectors, int]:
+        """With its limit of tokens. A swap may change both."""
+        info = info_of(service.model)
+        assert isinstance(info, ModelInfo) and info.vectors  # noqa: PT018
+        return info.vectors, info.tokenization.max_length
+
+    async def embedded(request: Request, asked: Asked, given: Any) -> list[Embedding]:
+        if asked.dimensions not in (None, size := described_model()[0].dimensions):
+            raise OfframpError(f"dimensions must be {size}: shorter vectors are not certified")
+        if not (texts := given if isinstance(given, list) else [given]):
+            raise OfframpError("there is no text to embed")
+        if any(isinstance(each, int | list) for each in texts):
+            raise OfframpError("send texts, and not token ids, which may be another tokenizer's")
+        service.check_rows(len(texts))
+        inputs = [{"text": text, "prompt_name": asked.prompt_name} for text in texts]
+        return await service.answer(request, inputs, service.settings(None, None))
+
+    @router.post("/embed", responses=ERRORS, openapi_extra=described(Embed, {"inputs": [TEXT]}))
+    async def embed(request: Request) -> Response:
+        """A list of numbers for each text."""
+        asked = Embed.model_validate_json(await service.body(request))
+        service.check_direction(asked.truncation_direction)
+        vectors, limit = described_model()
+        if vectors.normalized and not asked.normalize:
+            raise OfframpError("this model normalizes its vectors itself; leave out `normalize`")
+        found = await embedded(request, asked, asked.inputs)
+        if (cut := _cut(found, limit)) and asked.truncate is False:
+            raise HTTPException(413, f"a text has more than {limit} tokens")
+        rows = np.array([each.embedding for each in found], np.float32)
+        rows = unit(rows) if asked.normalize and not vectors.normalized else rows
+        return warned(rows.tolist(), None if asked.truncate else cut)
+
+    example = {"model": service.name, "input": [TEXT]}
+
+    @router.post("/v1/embeddings", responses=ERRORS, openapi_extra=described(OpenAi, example))
+    async def openai_embeddings(request: Request) -> Response:
+        """As OpenAI's. The vectors are normalized only if the model does that."""
+        asked = OpenAi.model_validate_json(await service.body(request))
+        service.require_model(asked.model)
+        found = await embedded(request, asked, asked.input)
+        written = _in_base64 if asked.encoding_format == "base64" else list
+        data = [
+            {"object": "embedding", "index": index, "embedding": written(each.embedding)}
+            for index, each in enumerate(found)
+        ]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(x.tokens for x in found))
+        body = {"object": "list", "data": data, "model": service.name, "usage": usage}
+        return warned(body, _cut(found, described_model()[1]))
+
+    return router
+
+
+def _in_base64(vector: tuple[float, ...]) -> str:
+    return base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
+
+
+def _cut(found: list[Embedding], limit: int) -> str | None:
+    count = sum(each.truncated for each in found)
+    return f"{count:,} of the texts were cut to {limit} tokens" if count else None

@@ -1,0 +1,167 @@
+"""The routes that other products' clients speak, with those clients."""
+
+from pathlib import Path
+
+import cohere
+import numpy as np
+import openai
+import pytest
+from huggingface_hub import InferenceClient
+
+import offramp
+from tests import tiny
+
+RANKER = Path(__file__).parents[1] / "formats/3-ranking/bundle"
+TEXTS = tiny.texts(9, seed=4)
+
+
+def url_of(client):
+    return str(client.base_url).rstrip("/")
+
+
+def test_openai_embeds_and_lists_the_model(start, embedder):
+    base = url_of(start(embedder.bundle, api_key="key"))
+    client = openai.OpenAI(base_url=f"{base}/v1", api_key="key", max_retries=0)
+    wanted = offramp.load(embedder.bundle).embed(TEXTS)
+    for options in (
+        {},
+        {"encoding_format": "float", "dimensions": 32, "user": "me"},
+    ):  # base64 first
+        found = client.embeddings.create(model="bundle", input=TEXTS, **options)
+        openai.types.CreateEmbeddingResponse.model_validate(found.model_dump())
+        np.testing.assert_allclose([each.embedding for each in found.data], wanted, atol=1e-6)
+        assert [each.index for each in found.data] == list(range(9))
+        assert found.usage.total_tokens == sum(len(text.split()) + 2 for text in TEXTS)
+    (card,) = client.models.list()
+    assert openai.types.Model.model_validate(card.model_dump()).id == "bundle"
+    assert client.models.retrieve("bundle") == card
+    for options, kind, cause in (
+        ({"model": "text-embedding-3-small"}, openai.NotFoundError, "only one here is 'bundle'"),
+        ({"dimensions": 8}, openai.BadRequestError, "not certified"),
+        ({"input": [[5, 6]]}, openai.BadRequestError, "not token ids"),
+        ({"input": []}, openai.BadRequestError, "no text"),
+        ({"input": [None]}, openai.BadRequestError, "expected a string"),
+        ({"extra_body": {"input_type": "query"}}, openai.BadRequestError, "input_type"),
+        ({"extra_headers": {"Authorization": "Bearer no"}}, openai.AuthenticationError, "API key"),
+    ):
+        with pytest.raises(kind) as raised:
+            client.embeddings.create(**{"model": "bundle", "input": "kan"} | options)
+        assert cause in raised.value.body["message"]
+
+
+def test_the_hubs_client_embeds_and_reads_the_info(start, embedder):
+    http = start(embedder.bundle)
+    client = InferenceClient(f"{url_of(http)}/embed", token="unused")
+    found = client.feature_extraction(TEXTS, prompt_name="query", truncate=True, normalize=True)
+    wanted = offramp.load(embedder.bundle).embed(TEXTS, prompt_name="query")
+    np.testing.assert_allclose(found, wanted, atol=1e-6)
+    assert client.feature_extraction("kan").shape == (1, 32)
+    info = InferenceClient(provider="hf-inference", token="unused").get_endpoint_info(
+        model=url_of(http)
+    )
+    assert info["model_type"] == {"embedding": {"pooling": "mean"}}
+    assert (info["model_dtype"], info["max_input_length"], info["max_client_batch_size"]) == (
+        "int8",
+        30,
+        256,
+    )
+
+
+def test_embed_is_never_wrong_in_silence(start, embedder):
+    http, long = start(embedder.bundle), "kan " * 99
+    assert "cut to 30" in http.post("/embed", json={"inputs": long}).headers["Offramp-Warning"]
+    assert (
+        "cut to 30" in http.post("/v1/embeddings", json={"input": long}).headers["Offramp-Warning"]
+    )
+    for options, status in (
+        ({"truncate": False}, 413),
+        ({"inputs": ["kan"] * 257}, 413),
+        ({"truncation_direction": "Left"}, 400),
+        ({"normalize": False}, 400),
+        ({"prompt_name": "passage"}, 400),
+        ({"pooling": "cls"}, 400),
+    ):
+        response = http.post("/embed", json={"inputs": long} | options)
+        assert (response.status_code, response.json()["error_type"]) == (status, "Validation")
+
+
+@pytest.mark.filterwarnings("ignore::offramp.OfframpWarning")
+@pytest.mark.parametrize("kind", [cohere.Client, cohere.ClientV2])
+def test_cohere_reranks(start, kind):
+    client = kind("key", base_url=url_of(start(RANKER, api_key="key")))
+    asked = {"model": "bundle", "query": "kan lon", "documents": TEXTS}
+    (wanted,) = offramp.load(RANKER).predict([("kan lon", TEXTS)])
+    found = client.rerank(**asked)
+    assert [each.index for each in found.results] == list(wanted.order)
+    assert (np.diff([1, *(each.relevance_score for each in found.results), 0]) < 0).all()
+    assert "more documents are returned" in found.meta.warnings[0]
+    top = client.rerank(
+        **asked, top_n=(covered := offramp.load(RANKER).certificate.settings["top_k"])
+    )
+    assert (top.results, top.meta.warnings) == (found.results[:covered], None)
+    with pytest.raises(cohere.NotFoundError) as raised:
+        client.rerank(**asked | {"model": "rerank-v3.5"})
+    assert "'bundle'" in raised.value.body["message"]
+    refused = {"rank_fields": ["title"]} if kind is cohere.Client else {"max_tokens_per_doc": 4}
+    with pytest.raises(cohere.BadRequestError) as raised:
+        client.rerank(**asked, **refused)
+    assert next(iter(refused)) in raised.value.body["message"]
+
+
+def test_cohere_gets_its_documents_back(start):
+    client = cohere.Client("key", base_url=url_of(start(RANKER)))
+    documents = [{"text": text, "id": str(n)} for n, text in enumerate(TEXTS)]
+    found = client.rerank(query="kan", documents=documents, return_documents=True)
+    assert [each.document.dict() for each in found.results] == [
+        documents[x.index] for x in found.results
+    ]
+
+
+def test_scores_fall_on_every_route_and_unknown_settings_are_named(start, careless_exits):
+    http, model, out_of_order = start(RANKER), offramp.load(RANKER), 0
+    for query in tiny.texts(12, seed=1):
+        (raw,) = model.predict([(query, TEXTS)])
+        out_of_order += (np.diff(np.array(raw.scores)[list(raw.order)]) > 0).any()
+        row = {"query": query, "documents": TEXTS, "top_n": 2}
+        answer = http.post("/predict", json={"inputs": row}).json()
+        assert tuple(np.argsort(answer["results"][0]["scores"])[::-1]) == raw.order
+        assert '["top_n"]' in answer["warning"]
+        for raw_scores in (False, True):
+            body = {"query": query, "texts": TEXTS, "raw_scores": raw_scores, "top_n": 2, "é\n": 1}
+            response = http.post("/rerank", json=body)
+            assert (np.diff([each["score"] for each in response.json()]) < 0).all()
+            assert response.headers["Offramp-Warning"].endswith('["top_n", "\\u00e9\\n"]')
+    assert out_of_order
+    tensors = [
+        {"name": name, "shape": [len(data)], "datatype": "BYTES", "data": data}
+        for name, data in (("text", ["kan"]), ("text_pair", TEXTS))
+    ]
+    answer = http.post(
+        "/v2/models/bundle/infer", json={"inputs": tensors, "parameters": {"top_n": 2}}
+    )
+    assert '["top_n"]' in answer.json()["parameters"]["warning"]
+    assert "reranker" in http.get("/info").json()["model_type"]
+
+
+def test_scores_labels_and_vectors_travel_as_json_and_as_tensors(
+    start, classifier, zero_shot, embedder
+):
+    def tensor(http, name):
+        given = {"name": "text", "shape": [2], "datatype": "BYTES", "data": TEXTS[:2]}
+        body = {"inputs": [given], "outputs": [{"name": name}]}
+        (found,) = http.post("/v2/models/bundle/infer", json=body).json()["outputs"]
+        return np.reshape(found["data"], found["shape"])
+
+    for exported in (classifier, zero_shot):
+        http, wanted = start(exported.bundle), offramp.load(exported.bundle).predict(TEXTS[:2])
+        found = http.post("/predict", json={"inputs": TEXTS[:2], "all_scores": True}).json()
+        assert found["results"][1]["scores"] == pytest.approx(wanted[1].scores, abs=1e-5)
+        assert tensor(http, "scores")[1] == pytest.approx(list(wanted[1].scores.values()), abs=1e-5)
+        assert list(http.get("/info").json()["model_type"]["classifier"]["label2id"]) == list(
+            wanted[1].scores
+        )
+    http = start(embedder.bundle)
+    np.testing.assert_allclose(
+        tensor(http, "embedding"), offramp.load(embedder.bundle).embed(TEXTS[:2]), atol=1e-6
+    )
+    assert http.post("/predict", json={"inputs": "kan", "all_scores": True}).status_code == 400
