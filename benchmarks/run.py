@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 import figures
-from encoders import cats, costs, more_tasks, race
-from encoders.works import Work
+from encoders import cats, costs, decisions, embeddings, more_tasks, race
+from encoders.works import EMBEDDERS, Work
 from generators import tasks as generators
 from harness import HERE
 from service import production
@@ -19,6 +19,9 @@ RACED = ("sst2", "ag_news", "stsb")
 SECTIONS = (
     *RACED,
     *more_tasks.NAMES,
+    *EMBEDDERS,
+    "thresholds",
+    "slim",
     "overheads",
     "scale",
     "cats",
@@ -48,6 +51,13 @@ def main(
             race.compare(*works(section), rounds)
         elif section in more_tasks.NAMES:
             more_tasks.compare(*works(section), rounds)
+        elif section in EMBEDDERS:
+            embeddings.compare(*works(section), rounds)
+        elif section == "thresholds":
+            for each in works(*decisions.THRESHOLDS):
+                decisions.thresholds(each)
+        elif section == "slim":
+            decisions.slim(*works("sst2"))
         elif section == "overheads":
             costs.overheads(works(*RACED))
         elif section == "scale":

@@ -3,19 +3,42 @@
 import subprocess
 import sys
 
+import figures
 from encoders import race
-from encoders.works import Work
+from encoders.works import HYPOTHESIS, TOPICS, Work
 from harness import HERE, run
 
+import offramp
 from offramp.data.rows import Row
 from offramp.runtime.inputs import Text
 
-NAMES = ("wikiqa", "conll", "squad", "long_imdb", "images", "mnli", "toxic")
+NAMES = ("wikiqa", "conll", "squad", "long_imdb", "images", "mnli", "toxic", "zero_shot")
 ODD = "🙂 In 東京, Zoë Müller ran a café. "
+
+
+def as_the_pipeline(work: Work) -> None:
+    import transformers
+
+    texts = [row.input.text for row in work.test[:32]]
+    choose = transformers.pipeline("zero-shot-classification", work.model())
+    theirs = choose(texts, list(TOPICS), hypothesis_template=HYPOTHESIS)
+    pairs = list(zip(offramp.load(work.bundle(), full=True).predict(texts), theirs, strict=True))
+    same = sum(a.label == b["labels"][0] for a, b in pairs)
+    apart = max(
+        abs(a.scores[x] - y)
+        for a, b in pairs
+        for x, y in zip(b["labels"], b["scores"], strict=True)
+    )
+    columns = {"same label": "{} of {}", "scores differ by": "{:.0e}"}
+    figures.table(
+        "Zero-shot against the pipeline", columns, [["--full", (same, len(texts)), apart]]
+    )
 
 
 def compare(work: Work, rounds: int | None) -> None:
     race.compare(work, rounds)
+    if work.name == "zero_shot":
+        as_the_pipeline(work)
     if work.name == "squad":  # every other context gets odd characters and further windows
         texts = [row.input for row in work.test[:40]]
         longer = (Text(x.text, ODD * 25 * (n % 2) + x.text_pair) for n, x in enumerate(texts))

@@ -39,15 +39,17 @@ OPTIMUM_GRAPHS = {
     "Optimum fp32, plain": "model.onnx",
     "Optimum int8, O2": "model_optimized_int8.onnx",
     "Optimum int8, plain": "model_int8.onnx",
+    "sentence-transformers' ONNX int8": "model_avx.onnx",
 }
 
 
 def compare(work: Work, rounds: int | None) -> None:
     task, bundle = work.task, open_bundle(work.bundle())
     rows = [_as_sent(row.input) for row in work.test[: task.raced]]
-    own_steps = TASKS[bundle.info.task].labelled or bundle.info.kind == "images"
+    facts = TASKS[bundle.info.task]
+    own_steps = (facts.labelled and not facts.row_groups) or bundle.info.kind == "images"
     os.environ["STEPS_OF"] = "" if own_steps else str(bundle.root)  # read by the peers' workers
-    peers, ours = _peers(work), {}
+    peers, ours = peers_of(work), {}
     for tolerance in sorted(task.tolerances):
         level = f"at {tolerance * 100:g}%"
         if task.cut:
@@ -141,16 +143,13 @@ def _print_levers(work: Work) -> None:
     figures.table(f"{work.task.title}, by lever", columns, lines)
 
 
-def _peers(work: Work) -> dict[str, list[Any]]:
+def peers_of(work: Work) -> dict[str, list[Any]]:
     python, folder = work.peers()
     bundle = open_bundle(work.bundle())
     # CTranslate2 has no classifier, so its worker applies the checkpoint's in NumPy.
     head = bundle.read(bundle.manifest.specs["fp32"], EncoderSpec).classifier
-    weights = [
-        read_weight(bundle.folder, w)
-        for x in ((head.up, head.down) if isinstance(head, Mlp) else [head])
-        for w in (x.weight, x.bias)
-    ]
+    maps = (head.up, head.down) if isinstance(head, Mlp) else [head] * (not bundle.info.vectors)
+    weights = [read_weight(bundle.folder, w) for x in maps for w in (x.weight, x.bias)]
     np.savez(folder / "classifier.npz", *weights)
     peers = {"transformers": [sys.executable, "transformers", work.model()]}
     for name, graph in OPTIMUM_GRAPHS.items():

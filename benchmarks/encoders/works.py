@@ -22,6 +22,15 @@ from offramp.runtime.inputs import Picture, Query
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L12-v2"
 NLI, VIT = "cross-encoder/nli-deberta-v3-small", "google/vit-base-patch16-224"
+TOPICS, HYPOTHESIS = (
+    ("world politics", "sports", "business", "technology"),
+    "This news is about {}.",
+)
+EMBEDDERS = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "e5": "intfloat/e5-small-v2",
+}
 
 
 def _rows(path: Path) -> Iterable[Row]:
@@ -100,6 +109,17 @@ TASKS = {
         raced=128,
         file="wmt_en_fr.heldout",
     ),
+    "zero_shot": Task(
+        "AG News, zero-shot",
+        "cross-encoder/nli-MiniLM2-L6-H768",
+        (0.05,),
+        (0, 1100, 2100),
+        700,
+        flags=("--hypothesis", HYPOTHESIS, *(x for label in TOPICS for x in ("--label", label))),
+        raced=64,
+        turn=8,
+        file="ag_news",
+    ),
     "images": Task(
         "ImageNet", VIT, (0.1,), (0, 280, 581), 150, kind="image-classification", raced=32, turn=8
     ),
@@ -139,6 +159,18 @@ TASKS = {
         grouped=True,
         read=_one_for_each_group,
     ),
+} | {
+    name: Task(
+        model,
+        model,
+        (0.02,),
+        (0, 250, 900),
+        350,
+        kind="feature-extraction",
+        raced=64,
+        file="ag_news",
+    )
+    for name, model in EMBEDDERS.items()
 }
 
 
@@ -202,10 +234,15 @@ class Work:
         if not bundle.exists() and tolerance in (None, first):
             offramp("export", self.model(), bundle, *options, *self.task.flags)
         elif not bundle.exists():
-            shutil.rmtree(copy := self.folder / "unfinished", ignore_errors=True)
-            offramp("calibrate", shutil.copytree(self.bundle(), copy), *options)
-            copy.rename(bundle)
+            self.recalibrate(bundle, "--tolerance", tolerance)
         return bundle
+
+    def recalibrate(self, bundle: Path, *flags: Any) -> None:
+        """Makes `bundle` from a copy of the first one."""
+        shutil.rmtree(copy := self.folder / "unfinished", ignore_errors=True)
+        shutil.copytree(self.bundle(), copy)
+        offramp("calibrate", copy, *self._data, "--threads", self.threads, *flags)
+        copy.rename(bundle)
 
     def calibrated(self, tolerance: float, backend: str) -> Path:
         bundle = self.bundle(tolerance)

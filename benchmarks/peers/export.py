@@ -13,14 +13,16 @@ from optimum.exporters.onnx import onnx_export_from_model
 from optimum.exporters.tasks import TasksManager
 from optimum.onnxruntime import (
     AutoOptimizationConfig,
+    AutoQuantizationConfig,
     ORTOptimizer,
+    ORTQuantizer,
 )
 from PIL import Image
 from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 
 OPENVINO_ROWS = 64  # to set the ranges of its static int8
 IMAGES = "image-classification"
-NOT_IN_CTRANSLATE2 = ("deberta-v2", "vit")
+NOT_IN_CTRANSLATE2 = ("deberta-v2", "mpnet", "vit")
 # Optimum's O2 pass had not ended on it after six minutes, and OpenVINO cannot compile its graph.
 NOT_OPTIMIZED = ("deberta-v2",)
 
@@ -43,6 +45,12 @@ def export_optimum(source: str, folder: Path, task: str) -> None:
             reduce_range=True,
             extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
         )
+    if (
+        task == "feature-extraction"
+    ):  # as sentence-transformers' `export_dynamic_quantized_onnx_model`
+        kind = "avx512_vnni" if "vnni" in Path("/proc/cpuinfo").read_text() else "avx2"
+        config = getattr(AutoQuantizationConfig, kind)(is_static=False)
+        ORTQuantizer.from_pretrained(folder, "model.onnx").quantize(config, folder, "avx")
     nodes = onnx.load(folder / f"{name}_int8.onnx").graph.node
     if not any(node.op_type == "QAttention" for node in nodes):
         print("Warning: Optimum's O2 pass left this model's attention unfused", file=sys.stderr)

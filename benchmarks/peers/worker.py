@@ -98,14 +98,14 @@ def ctranslate2_encoder(threads: int, folder: str, precision: str, activation: s
     model = ctranslate2.Encoder(
         f"{folder}/ctranslate2", compute_type=precision, intra_threads=threads
     )
-    *hidden, down, down_bias = np.load(f"{folder}/classifier.npz").values()
+    *hidden, down, down_bias = np.load(f"{folder}/classifier.npz").values() or (None, None)
     activated = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0)}.get(activation)
 
     def logits(rows: list[Any]) -> Any:
         ids, types = ([getattr(e, field) for e in rows] for field in ("ids", "type_ids"))
         states = np.asarray(model.forward_batch(ids, token_type_ids=types).last_hidden_state)
         read = activated(states[:, 0] @ hidden[0] + hidden[1]) if activated else states
-        return read @ down + down_bias
+        return read if down is None else read @ down + down_bias
 
     return _sorted_batches(logits, folder, pads=False)
 
@@ -127,7 +127,7 @@ def _sorted_batches(
         return _of_pictures(logits_of, config)
     wrapper = AutoTokenizer.from_pretrained(source)
     if bundle := os.environ.get("STEPS_OF"):
-        return _within_task(logits_of, bundle, wrapper.pad_token_id if pads else None)
+        return _within_task(logits_of, bundle, config, wrapper.pad_token_id if pads else None)
     tokenizer, pad_id = wrapper.backend_tokenizer, wrapper.pad_token_id
     tokenizer.enable_truncation(min(wrapper.model_max_length, 512))
     tokenizer.no_padding()
@@ -164,7 +164,9 @@ def _of_pictures(logits_of: Callable[[list[Any]], Any], config: Any) -> Predict:
     return _by_length(answer, lambda _: 0)
 
 
-def _within_task(logits_of: Callable[[list[Any]], Any], bundle: str, pad_id: int | None) -> Predict:
+def _within_task(
+    logits_of: Callable[[list[Any]], Any], bundle: str, config: Any, pad_id: int | None
+) -> Predict:
     """A peer's model between offramp's steps, which are quicker than transformers' pipelines."""
     sys.path.insert(0, str(Path(__file__).parents[2]))
     from offramp.runtime.bundle import open_bundle
@@ -172,6 +174,15 @@ def _within_task(logits_of: Callable[[list[Any]], Any], bundle: str, pad_id: int
     from offramp.runtime.inputs import parse_inputs
 
     task = task_of(open_bundle(bundle))
+
+    def as_the_task_has_it(found: Any) -> Any:
+        if vectors := task.info.vectors:
+            assert (vectors.pooling, vectors.normalized) == (("mean",), True)
+            total = found.sum(0)
+            return (total / np.linalg.norm(total)).tolist()
+        if task.terms.labels and len(found) > 1:
+            return found[[config.label2id[task.info.labels[0]]]]
+        return np.array(found)
 
     def answer(rows: list[Any]) -> list[Any]:
         padded = []
@@ -184,7 +195,7 @@ def _within_task(logits_of: Callable[[list[Any]], Any], bundle: str, pad_id: int
                 )
             )
         found = zip(logits_of(padded), rows, strict=True)
-        return [np.array(x[: len(ids)] if x.ndim == 2 else x) for x, (ids, _) in found]
+        return [as_the_task_has_it(x[: len(ids)] if x.ndim == 2 else x) for x, (ids, _) in found]
 
     def predict(inputs: list[Any], batch_size: int) -> list[dict[str, Any]]:
         items = list(map(task.encode, parse_inputs(inputs, task.info.kind)))

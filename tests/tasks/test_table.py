@@ -14,7 +14,7 @@ from offramp.export.generation.families import GENERATORS
 from offramp.graphs.lowerings import encoder_graphs
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.tasks import TASKS
-from tests import tiny_tasks
+from tests import tiny_sentences, tiny_tasks
 
 PAGE = (Path(__file__).parents[2] / "docs/tasks.md").read_text("utf-8")
 ROWS = [
@@ -41,6 +41,10 @@ def test_a_family_has_graphs_for_exactly_its_tasks(family, tmp_path):
         folder, options = tmp_path / task, {"num_hidden_layers": 1}
         if family in FOR_IMAGES:
             tiny_tasks.checkpoint(folder, "image-classification", family, **options)
+        elif task == "embedding":
+            folder, _ = tiny_sentences.embedder(folder, family, config=options)
+        elif task == "zero-shot":
+            tiny_sentences.nli(folder, family)
         else:
             head = task if task in tiny_tasks.TEXT else "reranking"
             labels = {"num_labels": 3} if task in ("classification", "multi-label") else {}
@@ -55,5 +59,6 @@ def test_a_family_has_graphs_for_exactly_its_tasks(family, tmp_path):
         for name in backends:
             graph = encoder_graphs(BACKENDS[name].lowering, "fp32").last_stage(spec, 0)
             (output,) = onnx.load_from_string(graph).graph.output
-            assert output.type.tensor_type.shape.dim[-1].dim_value == len(found.labels)
+            size = found.vectors.dimensions if found.vectors else len(found.labels)
+            assert output.type.tensor_type.shape.dim[-1].dim_value == size
         assert found.task == task

@@ -1,0 +1,14 @@
+# An image that serves bundles over HTTP. It has no torch, and holds no bundle: see docs/shipping.md.
+FROM python:3.11-slim
+
+WORKDIR /source
+COPY pyproject.toml README.md LICENSE ./
+COPY offramp offramp
+RUN python -m pip install --quiet --no-cache-dir ".[serve,images]"
+
+WORKDIR /
+ENV HOME=/tmp
+USER 65532:65532
+EXPOSE 8000
+ENTRYPOINT ["offramp", "serve", "--host", "0.0.0.0"]
+CMD ["/bundle"]
