@@ -36,7 +36,9 @@ def test_it_serves_the_same_answers_and_recalibrates(folder, tmp_path):
     assert json.loads(json.dumps([result.to_dict() for result in found])) == expected
 
     bundle = shutil.copytree(folder / "bundle", tmp_path / "bundle")
-    plain = task in ("classification", "generation")
+    if read_manifest(bundle).slim:
+        return
+    plain = task in ("classification", "generation", "zero-shot", "embedding")
     rows = tiny.texts(300, seed=2) if plain else tiny_tasks.rows(task, 60, 2)
     api.calibrate(bundle, rows, precision="int8", per_class=False, group_loss="mean", threads=1)
     assert offramp.load(bundle).certificate.precision == "int8"

@@ -5,7 +5,7 @@ Thresholds are tested from the highest down, as in the paper. See docs/benchmark
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import islice, takewhile
+from itertools import islice, product, takewhile
 from pathlib import Path
 
 import click
@@ -31,7 +31,8 @@ from offramp.runtime.tokenizer import Tokens
 
 GRID = (0.99, 0.97, 0.95, *(step / 10 for step in range(9, 0, -1)))
 ALWAYS = -1.0  # below every classifier's confidence
-TIMED_TOKENS = 1500
+SWEPT = (0.9, 0.7, 0.5)  # thresholds that are shown whether they pass or not
+TIMED_TOKENS = 800
 
 Paths = dict[str, list[Plan]]  # by name, the safest plan first
 
@@ -39,7 +40,7 @@ Paths = dict[str, list[Plan]]  # by name, the safest plan first
 @click.command(help=__doc__)
 @click.argument("bundle", type=Path)
 @click.option("--heldout", type=Path, required=True, help="Shuffled: tune, calibration and test.")
-@click.option("--rows", "counts", default=(50, 200, 150), type=(int, int, int), help="Of each.")
+@click.option("--rows", "counts", default=(40, 200, 120), type=(int, int, int), help="Of each.")
 @click.option("--tolerance", "tolerances", default=(0.05, 0.1, 0.25), multiple=True)
 @click.option("--precision", default="int8-rows")
 @click.option("--threads", default=2)
@@ -63,6 +64,8 @@ def main(
         for tolerance in tolerances:
             for name, path in paths.items():
                 chosen[f"{tolerance}, {name}"] = last_to_pass(path, losses, tolerance)
+        for name, threshold in product(("softmax, few exits", "classifier, few exits"), SWEPT):
+            chosen[f"not tested: {name}, {threshold}"] = paths[name][GRID.index(threshold)]
         print_table(bench, chosen, base, test)
 
 

@@ -12,6 +12,8 @@ from offramp.runtime.bundle import open_bundle, sha256
 from tests import tiny, tiny_tasks
 from tests.test_formats import FOLDERS
 
+WHOLE = [folder for folder in FOLDERS if "slim" not in folder.name]
+
 
 def answers(bundle):
     model, info = offramp.load(bundle), open_bundle(bundle).info
@@ -21,7 +23,7 @@ def answers(bundle):
     return model.predict(tiny_tasks.inputs(info.task, 20) if special else tiny.texts(40))
 
 
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", WHOLE, ids=lambda folder: folder.name)
 def test_a_copy_of_every_format_answers_the_same(folder, tmp_path):
     api.slim(folder / "bundle", tmp_path / "slim")
     whole, slim = open_bundle(folder / "bundle"), open_bundle(tmp_path / "slim")

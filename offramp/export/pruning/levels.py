@@ -36,6 +36,7 @@ from offramp.runtime.tasks import Task
 LEVELS = (65, 40)  # percent of the work that is kept
 ROOMY = 0.6  # of the limit: a level with more loss has no narrower one after it
 SMALLEST_LAYER = 500_000  # weights. Below that, a layer's calls cost more than its products.
+CLOSEST = 0.99  # a cosine that no level keeps: docs/benchmarks.md has the figures
 MOST_BYTES = 2 << 30  # of the neurons' covariances, which are in memory together
 FEWEST_LOSSES = 4  # that a test must allow. With fewer, any lossy plan is likely to fail.
 FEWEST_TUNE_ROWS = 50
@@ -48,6 +49,8 @@ HEAD_TOKENS = 4  # times the sample's, on which a copy's heads go on learning
 def allowance(spec: EncoderSpec, splits: Splits, settings: Settings) -> float:
     """The mean loss that this export's test can pass, or 0 where pruning could not pay."""
     if not settings.prunes or len(spec.layers) < 2 or weights_in(spec.layers[0]) < SMALLEST_LAYER:
+        return 0.0
+    if (settings.min_cosine or 0) >= CLOSEST:
         return 0.0
     if sum(4 * layer.mlp.down.weight.shape[0] ** 2 for layer in spec.layers) > MOST_BYTES:
         say("Not pruning, since scoring so many neurons would take too much memory")
