@@ -70,6 +70,16 @@ TASKS = {
         scripts=(("measures",),),
         starts=6,
     ),
+    "deep": Task(  # a frozen decoder of 12 layers
+        "google/flan-t5-base",
+        (
+            *("--tolerance", 0.25, "--prefix", "translate English to German: "),
+            *("--max-new-tokens", 48, "--without", "drafts"),
+        ),
+        ("wmt_en_de.train", 0, 400),
+        ("wmt_en_de.heldout", 0, 64),
+        ("wmt_en_de.train", 400, 500),
+    ),
     "answers": Task(
         "google/flan-t5-small",
         ("--tolerance", 0.05, "--distance", "f1"),

@@ -259,7 +259,7 @@ def test_measured_costs_are_positive_and_cover_every_layer(bundle, fixed_costs):
         ({"confidence": 95}, "--confidence must lie between"),
         ({"without": ["wheels"]}, "unsupported lever 'wheels'"),
         ({"without": ["exits"], "method": "shared"}, "certifies only exits"),
-        ({"margin": 0.1}, "--margin is for regression"),
+        ({"margin": 0.1, "measure": "meta"}, "--margin has a confidence of its own"),
         ({"conditional": True}, "no label"),
         ({"tolerance": 0.001}, "needs at least 4,279"),
     ],

@@ -140,6 +140,13 @@ def test_the_monitor_watches_each_label_and_all_inputs(decider, until):
         assert model.audit.mean_loss == api.evaluate(decider, FRESH[:50]).disagreement
 
 
+def test_a_report_shows_the_decisions(decider, tmp_path):
+    rows, page = tiny.write_jsonl(tmp_path / "rows.jsonl", FRESH[:80]), tmp_path / "page.html"
+    line = ["profile", decider, "--data", rows, "--rows", 20, "--repeats", 1, "--batch-size", 4]
+    CliRunner().invoke(cli, list(map(str, [*line, "--report", page])), catch_exceptions=False)
+    assert "red above 0.9" in page.read_text()
+
+
 def test_a_target_with_other_thresholds_is_another_promise(decider):
     certificate = offramp.load(decider).certificate
     assert as_strict(certificate, certificate)

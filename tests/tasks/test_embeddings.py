@@ -92,6 +92,13 @@ def test_a_vector_ignores_its_batch(embedder):
     assert model.embed([]).shape == (0, 32)
 
 
+def test_openvino_serves_it_too(embedder, tmp_path):
+    bundle = shutil.copytree(embedder.bundle, tmp_path / "bundle")
+    assert api.calibrate(bundle, embedder.data, backend="openvino", threads=1).certified
+    ours, theirs = (offramp.load(bundle, backend=x).embed(TEXTS) for x in ("openvino", "cpu"))
+    assert cosines(ours, theirs).min() > 0.9999
+
+
 def test_the_test_covers_every_prompt(embedder, tmp_path):
     seen = set()
 

@@ -117,6 +117,7 @@ def test_padded_graphs_give_the_cpus_answers(copy, task, lowering, monkeypatch):
     assert padded == on_cpu
 
 
+@pytest.mark.filterwarnings("ignore:the certificate covers top_k=1, and more")
 def test_a_reranker_is_calibrated_on_a_padded_backend(copy, monkeypatch):
     monkeypatch.setitem(BACKENDS, "host", host.backend("plain"))
     bundle = copy("reranking")
@@ -195,6 +196,7 @@ def test_the_server_reads_no_path(bundle_for, tmp_path, start):  # noqa: F811
         assert "base64" in client.post("/predict", json={"inputs": [given_]}).json()["error"]
 
 
+@pytest.mark.filterwarnings("ignore:the certificate covers top_k=1, and more")
 def test_rank_and_its_route(bundle_for, start):  # noqa: F811
     model, texts = offramp.load(bundle_for("reranking")), tiny.texts(20, 3)
     ranked, client = model.rank("kan", texts, return_documents=True), start(bundle_for("reranking"))

@@ -97,6 +97,7 @@ def test_evaluate_reads_labels_among_the_certified_ones(zero_shot):
         ({"hypothesis": "about"}, "needs one {}"),
         ({"hypothesis": "{} {0.__class__}"}, "no other brace"),
         ({"thresholds": {"kan": 0.5}}, "--threshold is for classifiers"),
+        ({"margin": 0.1}, "--margin is for regression and classifiers"),
         ({"top_k": 2}, "--top-k is for reranking"),
     ],
 )
