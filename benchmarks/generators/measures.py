@@ -40,7 +40,7 @@ Paths = dict[str, list[Plan]]  # by name, the safest plan first
 @click.command(help=__doc__)
 @click.argument("bundle", type=Path)
 @click.option("--heldout", type=Path, required=True, help="Shuffled: tune, calibration and test.")
-@click.option("--rows", "counts", default=(40, 200, 120), type=(int, int, int), help="Of each.")
+@click.option("--rows", "counts", default=(40, 150, 100), type=(int, int, int), help="Of each.")
 @click.option("--tolerance", "tolerances", default=(0.05, 0.1, 0.25), multiple=True)
 @click.option("--precision", default="int8-rows")
 @click.option("--threads", default=2)
