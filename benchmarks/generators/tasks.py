@@ -33,6 +33,22 @@ TASKS = {
         scripts=(("race",), ("gains", "--rows", 24), ("same_tokens", "--rows", 128)),
         rival=("--batch-size", 16),
     ),
+    "pruned": Task(
+        "google-t5/t5-small",
+        (
+            "--tolerance",
+            0.1,
+            "--prefix",
+            "translate English to German: ",
+            "--without",
+            "exits",
+            "--without",
+            "drafts",
+        ),
+        ("wmt_en_de.train", 0, 1200),
+        ("wmt_en_de.heldout", 0, 200),
+        scripts=(("gains", "--rows", 24),),
+    ),
     "beams": Task(
         "google-t5/t5-small",
         ("--tolerance", 0.05, "--beams", 4, "--prefix", "translate English to German: "),

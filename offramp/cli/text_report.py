@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from offramp.cli.layout import exits_after, verdict
 from offramp.runtime.bundle import GeneratorBundle
 from offramp.runtime.generation.schema import GeneratorInfo
+from offramp.runtime.schema import UNPRUNED
 
 if TYPE_CHECKING:
     from offramp.calibrate.generation.evaluate import TextEvaluation
@@ -27,6 +28,7 @@ def target(bundle: GeneratorBundle, backend: str) -> tuple[str, str]:
     policy, certificate = bundle.target(backend)
     tuned = "fine-tuned " if bundle.info.finetuned and len(policy.stages) > 1 else ""
     parts = [f"{tuned}{policy.precision} decoder on {backend}"]
+    parts += [policy.weights] * (policy.weights != UNPRUNED)
     parts += [f"{policy.encoder_precision} encoder"] if policy.encoder else []
     parts += ["vocabulary screen"] if policy.screen else []
     if bundle.info.beams:

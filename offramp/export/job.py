@@ -80,7 +80,13 @@ def export(
             encoder = write_model(*given, settings, ledger, asked, pairs=pairs)
             return certify_bundle(encoder, splits, settings)
         generator = write_generator(
-            *given, ledger, asked, threads=threads, pairs=pairs, progress_file=progress_file
+            *given,
+            ledger,
+            asked,
+            settings,
+            threads=threads,
+            pairs=pairs,
+            progress_file=progress_file,
         )
         certificate = certify_bundle(generator, splits, settings)
     if asked.finetune_minutes:

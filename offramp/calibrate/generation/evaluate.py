@@ -68,6 +68,8 @@ def evaluate_texts(
     info, (policy, certificate) = bundle.info, bundle.target(backend)
     ledger = bundle.read(bundle.manifest.ledger, Ledger)  # now, as a writer may replace the files
     spec = bundle.read(bundle.manifest.specs["fp32"], GeneratorSpec)
+    level = bundle.manifest.specs.get(f"{policy.weights}.{policy.precision}")
+    served_spec = bundle.read(level, GeneratorSpec) if level else spec
     heads = bundle.read(info.heads, Exits)
     distance = certified_distance(certificate, distance_name)
     references = [references_of(row) for row in rows]
@@ -106,7 +108,7 @@ def evaluate_texts(
     shuffled = np.random.default_rng(SEED).permutation(losses)
     with bundle.using_specs():
         flops = Both(
-            served=served_flops(spec, policy, heads.by_precision["fp32"], sources, by_row)
+            served=served_flops(served_spec, policy, heads.by_precision["fp32"], sources, by_row)
             / len(depths),
             original=original_flops(spec, sources, lengths, info.num_beams) / lengths.sum(),
         )

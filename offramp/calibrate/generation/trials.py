@@ -25,6 +25,7 @@ from offramp.runtime.engine import Array
 from offramp.runtime.generation.distances import DEFAULT, Distance, distance_named
 from offramp.runtime.generation.schema import Gains, GenerationCertificate
 from offramp.runtime.generation.writing import Decoded
+from offramp.runtime.schema import UNPRUNED
 
 RUN_ALONE = 8  # of the calibration rows, to show that batching changes nothing
 LEAST_PART = 200  # rows between two looks at a test; fewer would make batches of unlike lengths
@@ -144,7 +145,7 @@ class GeneratorTrials(Trials):
             consistency="risk" if settings.consistency == "risk" else "textual",
             margin=None,
             gains=Gains(
-                precision=ms[ORIGINAL] / ms[unscreened],
+                precision=ms[ORIGINAL] / ms[replace(unscreened, weights=UNPRUNED)],
                 screen=ms[unscreened] / ms[base],
                 exits=ms[served.plan.without_exits] / ms[served.plan],
             ),

@@ -24,7 +24,7 @@ from offramp.runtime.generation.schema import DecodingPolicy, Drafts, GeneratorI
 from offramp.runtime.generation.writing import Decoded
 from offramp.runtime.loop import NEVER
 from offramp.runtime.pipelines import thread_count
-from offramp.runtime.schema import PACKED, Stage
+from offramp.runtime.schema import PACKED, UNPRUNED, Stage
 from offramp.runtime.tokenizer import Tokens
 
 BATCH_SIZE = 32
@@ -37,6 +37,7 @@ def plan_of(policy: DecodingPolicy, info: GeneratorInfo) -> Plan:
     base = Plan(
         policy.precision,
         encoder_precision=policy.encoder_precision or "fp32",
+        weights=policy.weights,
         screen=policy.screen,
         beams=policy.beams if policy.beams < info.num_beams else None,
         copied=drafts.copied,
@@ -65,6 +66,11 @@ class Workbench:
         with self.bundle.using_specs():
             return self._written(plan, measures, layered)
 
+    def levels(self, precision: str) -> list[str]:
+        """The pruned decoders that can run in it."""
+        names = (name.partition(".") for name in self.specs if name.startswith("pruned-"))
+        return [level for level, _, own in names if own == precision]
+
     def is_greedy(self, plan: Plan) -> bool:
         return (plan.beams or self.info.num_beams) == 1
 
@@ -88,7 +94,11 @@ class Workbench:
             threshold = NEVER if plan.drafter and head else plan.thresholds.get(depth)
             stages.append(Stage(graph=file, depth=depth, threshold=threshold))
         fields: dict[str, Any] = {"stages": tuple(stages), "precision": precision, "beams": beams}
-        fields |= {"screen": plan.screen, "ragged": self.backend.lowering == PACKED}
+        fields |= {
+            "weights": plan.weights,
+            "screen": plan.screen,
+            "ragged": self.backend.lowering == PACKED,
+        }
         if cuts or layered:
             graph = graphs.vocabulary_graph(spec, how, plan.measure == "softmax")
             fields |= {"measure": plan.measure, "decay": plan.decay}
@@ -116,6 +126,8 @@ class Workbench:
 
     def _spec(self, plan: Plan, precision: str) -> GeneratorSpec:
         """A fine-tuned decoder is only worth its drift where its heads are read."""
+        if plan.weights != UNPRUNED:
+            return self.specs[f"{plan.weights}.{precision}"]
         tuned = self.info.finetuned and bool(plan.exits or plan.drafter)
         return self.specs["finetuned." * tuned + stored(precision)]
 

@@ -1,7 +1,10 @@
-"""Pruning: the narrower copies of the layers that export has fitted, each with its own heads."""
+"""Pruning: the narrower copies of an encoder's or a decoder's layers that export has fitted."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from offramp.calibrate.generation.trials import GeneratorTrials
+from offramp.calibrate.paths import with_room
 from offramp.calibrate.plan import Estimate, Plan
 from offramp.calibrate.power import Power
 
@@ -9,7 +12,7 @@ if TYPE_CHECKING:
     from offramp.calibrate.encoder.trials import EncoderTrials
 
 
-def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[Estimate]:
+def for_encoder(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[Estimate]:
     """In the coarsest precision, from the widest level on, until one is too lossy."""
     unpruned, kept = Plan(tune.settings.precisions[-1]), list(found)
     limit = tune.settings.tolerance * tune.reach
@@ -18,4 +21,16 @@ def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[
             break
         tune.add_costs(plan, unpruned)
         kept.append(tune.estimate(plan))
+    return kept
+
+
+def for_generator(found: list[Estimate], tune: GeneratorTrials, power: Power) -> list[Estimate]:
+    """On the fastest plan that has room for it. One that is no faster is not decoded."""
+    if (base := with_room([each for each in found if not each.plan.exits], power)) is None:
+        return found
+    kept = list(found)
+    for name in tune.bench.levels(base.plan.precision):
+        time = tune.time(plan := replace(base.plan, weights=name), base)
+        if time * tune.least_gain <= base.time:
+            kept.append(Estimate(plan, tune.loss(plan), time))
     return kept

@@ -51,7 +51,7 @@ def fit_int8(
     """By precision: the `known` maps, and the rest of the spec's."""
     found = {precision: dict(known.get(precision, {})) for precision in ROUNDINGS}
     inputs = {x: read for x, read in _maps(spec) if x not in found["int8"]}
-    samples = _samples(list(inputs), reading)
+    samples = samples_of(list(inputs), reading)
     with bar("Fitting int8 weights", len(inputs), "map") as progress:
         for exact, read in inputs.items():
             x = torch.cat(samples.pop(exact)).float()
@@ -61,12 +61,12 @@ def fit_int8(
             )
             assert weight is not None
             for precision, own in found.items():
-                own[exact] = _fitted(x, weight, bias, read, precision == "int8-rows", weights)
+                own[exact] = fitted_map(x, weight, bias, read, precision == "int8-rows", weights)
             progress.update()
     return dict(found)
 
 
-def _fitted(
+def fitted_map(
     x: Tensor, weight: Tensor, bias: Tensor | None, read: Input, by_rows: bool, store: WeightStore
 ) -> Dense:
     """Inputs give their mean to the bias, and share their size with the weights."""
@@ -103,11 +103,11 @@ def _stored(store: WeightStore, **tensors: Tensor | None) -> dict[str, Any]:
 
 def _maps(spec: GeneratorSpec) -> Iterator[tuple[Dense, Input]]:
     if spec.encoder:
-        yield from _maps_of(spec.encoder, many_tokens=True)
-    yield from _maps_of(spec.decoder, many_tokens=False)
+        yield from maps_of(spec.encoder, many_tokens=True)
+    yield from maps_of(spec.decoder, many_tokens=False)
 
 
-def _maps_of(stack: Stack, many_tokens: bool) -> Iterator[tuple[Dense, Input]]:
+def maps_of(stack: Stack, many_tokens: bool) -> Iterator[tuple[Dense, Input]]:
     normed, attended = Input("normed", many_tokens), Input("attended", many_tokens)
     for block in stack.blocks:
         own, cross, last = block.attention, block.cross, block.feed_forward
@@ -120,7 +120,7 @@ def _maps_of(stack: Stack, many_tokens: bool) -> Iterator[tuple[Dense, Input]]:
 
 
 @torch.no_grad()
-def _samples(maps: list[Dense], reading: Reading) -> dict[Dense, list[Tensor]]:
+def samples_of(maps: list[Dense], reading: Reading) -> dict[Dense, list[Tensor]]:
     """Each map's inputs. Rows run one at a time, so that none of them is padding."""
     fitting = MOST_BYTES // (2 * sum(each.inputs for each in maps))
     tokens, samples = (

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from offramp import store
+from offramp.calibrate.settings import Settings
 from offramp.data.ledger import Ledger
 from offramp.data.splits import Splits
 from offramp.data.units import SEED
@@ -23,6 +24,8 @@ from offramp.export.generation.families import Mapper
 from offramp.export.generation.finetune import finetune
 from offramp.export.generation.int8 import Reading, fit_int8
 from offramp.export.generation.parity import check_parity
+from offramp.export.generation.pruning import NAME as PRUNED
+from offramp.export.generation.pruning import is_worth_pruning, pruned_maps
 from offramp.export.generation.screen import fit_screen
 from offramp.export.options import ModelOptions
 from offramp.export.pretrained import commit_of
@@ -50,6 +53,7 @@ def write_generator(
     splits: Splits,
     ledger: Ledger,
     options: ModelOptions,
+    settings: Settings,
     *,
     threads: int,
     pairs: bool,
@@ -91,6 +95,9 @@ def write_generator(
         screen, by_rows = fit_screen(examples, *_output_embedding(checkpoint.model), mapper)
         spec = spec.model_copy(update={"screen": screen})
         fitted["int8-rows"] = {**fitted["int8-rows"], screen: by_rows}
+    # Exits come with a fine-tuned decoder, which would need a pruned copy of its own.
+    prunes = is_worth_pruning(spec, settings) and not options.finetunes
+    narrow = pruned_maps(spec, reading, folder, small) if prunes else {}
     with torch.random.fork_rng([]):
         torch.manual_seed(SEED)
         timed = Timed(minutes, progress_file) if minutes else None
@@ -99,6 +106,10 @@ def write_generator(
     if tuned := specs.get("finetuned."):
         fitted = fit_int8(tuned, reading, folder, small, fitted)
     spec_files = _store(specs, exits, folder, lambda x, p: quantize(x, p, folder, small, fitted[p]))
+    for precision, maps in narrow.items():
+        pruned = quantize(spec, precision, folder, small, {**fitted[precision], **maps})
+        name = f"{PRUNED}.{precision}"
+        spec_files[name] = store.put(folder, f"spec.{name}.json", pruned)
     info = info.model_copy(update={"parity_error": parity_error, "finetuned": len(specs) > 1})
     ledger = splits.recorded(ledger, len(examples.pairs))
     manifest = store.commit_export(folder, info, reference, ledger, spec_files)

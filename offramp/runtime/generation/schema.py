@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from offramp.runtime.certificate import Certificate, Share
 from offramp.runtime.schema import (
+    UNPRUNED,
     Commit,
     Document,
     FileName,
@@ -158,6 +159,7 @@ class DecodingPolicy(Document):
     ragged: bool = later(False)
     drafts: Drafts | None = later(None)
     beams: Annotated[int, Field(gt=0, le=MOST_BEAMS)] = later(1)
+    weights: FileName = later(UNPRUNED)  # or the name of a pruned decoder
 
     @model_validator(mode="after")
     def _one_way_to_decode(self) -> Self:
