@@ -1,128 +1,115 @@
-"""One unsplit engine against a chain of four, at forced depths. See docs/gpu.md.
+"""One unsplit engine against a chain of stages, at forced depths. See docs/gpu.md.
 
 Weights and tokens are random, which is fair only because the depths are forced.
 """
 
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import click
 import figures
 import numpy as np
-import torch
-import transformers
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
 
-from offramp import store
 from offramp.calibrate.encoder.workbench import Workbench
-from offramp.calibrate.gpu_graphs import with_references
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.calibrate.timing import interleaved
-from offramp.data.ledger import Ledger
-from offramp.export.backbone import write_backbone
-from offramp.export.confidence import Meta, meta_features
-from offramp.export.heads import store_head
-from offramp.export.predictor import Predictor
-from offramp.export.teacher import Teacher
-from offramp.graphs.spec import ExitHeads
-from offramp.graphs.weights import WeightStore
+from offramp.doctor.model import HEAD_SIZE, random_bundle
 from offramp.runtime.backends import BACKENDS
-from offramp.runtime.bundle import Bundle
-from offramp.runtime.loop import NEVER
-from offramp.runtime.schema import ModelInfo, Tokenization
+from offramp.runtime.engine import Array
+from offramp.runtime.loop import Chain, ExitLoop
 from offramp.runtime.tokenizer import Tokens
 
-SHAPES = {"BERT-base": (12, 768), "BERT-large": (24, 1024), "tiny": (4, 64)}  # layers, width
-ALWAYS = -1.0  # below every confidence
+SHAPES = {"BERT-base": (12, 768), "BERT-large": (24, 1024), "tiny": (6, 128)}  # layers, width
+WORDS, LONGEST = 30_522, 128
+
+# Of the SST-2 DistilBERT at 2%, in `pruned-40`, on 991 held-out rows.
+# A deeper shape has each of its 6 layers several times.
+# The counts are of rows: by the layer that they left after, and by length bucket.
+LEAVING = {1: 166, 2: 183, 3: 230, 4: 210, 6: 202}
+LENGTHS = {32: 753, 64: 237, 128: 1}
+# Each layer's share of the attention heads and of the neurons, in that level.
+PRUNED = np.divide([(7, 960), (6, 1152), (7, 960), (8, 576), (5, 128), (4, 64)], (12, 3072))
+
+Row = tuple[Tokens, int]  # and the depth at which it is to leave
 
 
 @click.command(help=__doc__)
 @click.option("--backend", default="tensorrt")
 @click.option("--precision", default="fp16")
 @click.option("--shape", "shapes", type=click.Choice(SHAPES), multiple=True, default=[*SHAPES][:2])
-@click.option("--batch-size", "batch_sizes", multiple=True, default=[1, 8, 32])
-@click.option("--length", default=128)
-@click.option("--batches", default=200, help="Timed in each of three rounds.")
+@click.option("--batch-size", "batch_sizes", multiple=True, default=[1, 32, 256])
+@click.option("--rows", "count", default=4096, help="Timed in each of three rounds.")
 def main(
-    backend: str,
-    precision: str,
-    shapes: tuple[str, ...],
-    batch_sizes: tuple[int, ...],
-    length: int,
-    batches: int,
+    backend: str, precision: str, shapes: tuple[str, ...], batch_sizes: tuple[int, ...], count: int
 ) -> None:
-    settings, rng = Settings(backend=backend, precision=precision), np.random.default_rng(0)
+    settings = Settings(backend=backend, precision=precision, measure="softmax")
     print(", ".join(f"{name} {x}" for name, x in BACKENDS[backend].environment().items()))
     lines = []
     for shape in shapes:
         layers, width = SHAPES[shape]
-        never = dict.fromkeys(range(layers // 4, layers, layers // 4), NEVER)
-        with tempfile.TemporaryDirectory() as root:
-            bench = Workbench(random_bundle(Path(root), layers, width, length), settings)
-            chains = [
-                bench.load(bench.policy(Plan(precision).with_exits(exits)))
-                for exits in ({}, never, never | {layers // 2: ALWAYS})
-            ]
+        rows, whole = drawn(count, layers), np.ones_like(PRUNED)
+        # A stage's threshold is its depth, by which `run` tells whose turn it is to leave.
+        exits = {d: float(d) for d in sorted({depth for _, depth in rows} - {layers})}
+        with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+            wide, narrow = (
+                bench_of(Path(root), layers, width, shares, settings)
+                for root, shares in ((first, whole), (second, PRUNED))
+            )
+            unsplit, chain, pruned = (
+                bench.load(bench.policy(Plan(precision).with_exits(own)))
+                for bench, own in ((wide, {}), (wide, exits), (narrow, exits))
+            )
+            systems = [(unsplit, False), (chain, False), (chain, True), (pruned, True)]
+            for each, _ in systems:
+                each.runner.warm_up(max(batch_sizes))
             for size in batch_sizes:
-                ids = rng.integers(1000, 30_000, (batches * size, length)).tolist()
-                rows = [Tokens(row, [0] * length) for row in ids]
-                depths = [set(chain.run(rows[:size], size).depths) for chain in chains]
-                assert depths == [{layers}, {layers}, {layers // 2}], depths
-                runs = dict(enumerate(partial(chain.run, batch_size=size) for chain in chains))
-                ms = interleaved(runs, rows, size, f"{shape} at batch {size}", turn=10 * size)
-                whole, chained, half = (each * size for each in ms.values())
-                slower, gain = chained / whole - 1, whole / half
-                lines.append([shape, size, whole, (chained, slower), (half, gain)])
-    columns = {"batch": "{}", "unsplit": "{:.2f}", "no exit taken": "{:.2f} ({:+.0%})"}
-    figures.table(
-        f"{precision}, ms", columns | {"leaving at half depth": "{:.2f} ({:.2f}x)"}, lines
-    )
+                assert run(chain, True, size, rows) == [depth for _, depth in rows]
+                runs = {n: partial(run, *system, size) for n, system in enumerate(systems)}
+                ms = interleaved(runs, rows, size, f"{shape} at batch {size}", turn=8 * size)
+                cells = [(1000 * ms[n], ms[0] / ms[n]) for n in (1, 2, 3)]
+                lines.append([shape, size, 1000 * ms[0], *cells])
+    columns = dict.fromkeys(("no exit taken", "SST-2's depths", "pruned too"), "{:.1f} ({:.2f}x)")
+    figures.table(f"{precision}, µs a row", {"batch": "{}", "unsplit": "{:.1f}"} | columns, lines)
 
 
-def random_bundle(root: Path, layers: int, width: int, length: int) -> Bundle:
-    """With untrained heads and an empty tokenizer."""
-    torch.manual_seed(0)
-    config = transformers.BertConfig(
-        num_hidden_layers=layers,
-        hidden_size=width,
-        intermediate_size=4 * width,
-        num_attention_heads=width // 64,
-    )
-    (folder := root / "model").mkdir()
-    backbone = write_backbone(transformers.BertForSequenceClassification(config), folder, 1)
-    teacher = Teacher("classification", "softmax", None, torch.randn(8, 2))
-    states = torch.randn(8, width)
-    predictor = Predictor(states, teacher)
-    features = meta_features(*predictor(states, torch.ones(8, dtype=torch.long)), teacher)
-    head = store_head(predictor, Meta(features, teacher), 1.0, WeightStore(folder, "heads"))
-    heads = ExitHeads(heads=dict.fromkeys(range(1, layers), head), measure="meta")
-    info = ModelInfo(
-        source="random",
-        family="bert",
-        task=teacher.task,
-        labels=("0", "1"),
-        activation=teacher.activation,
-        pairs=False,
-        margin=None,
-        num_layers=layers,
-        tokenization=Tokenization(
-            file=store.put(
-                folder, "tokenizer.json", Tokenizer(WordLevel({"a": 0}, "a")).to_str().encode()
-            ),
-            max_length=length,
-            truncation_side="right",
-            token_types=True,
-            split_special_tokens=False,
-        ),
-        heads=store.put(folder, "heads.json", heads),
-        parity_error=0,
-    )
-    reference, specs = backbone.policy("fp32"), backbone.spec_files
-    manifest = store.commit_export(folder, info, reference, Ledger(), specs)
-    return with_references(Bundle(root, manifest))
+def drawn(count: int, layers: int) -> list[Row]:
+    rng = np.random.default_rng(0)
+
+    def draw(counts: dict[int, int]) -> list[int]:
+        shares = np.divide(list(counts.values()), sum(counts.values()))
+        return list(rng.choice(list(counts), count, p=shares).tolist())
+
+    return [
+        (Tokens(rng.integers(WORDS, size=n).tolist(), [0] * n), depth * layers // len(PRUNED))
+        for n, depth in zip(draw(LENGTHS), draw(LEAVING), strict=True)
+    ]
+
+
+def bench_of(root: Path, layers: int, width: int, shares: Array, settings: Settings) -> Workbench:
+    sizes = [
+        (max(1, round(heads * width / HEAD_SIZE)), 64 * max(1, round(neurons * 4 * width / 64)))
+        for heads, neurons in np.repeat(shares, layers // len(shares), axis=0)
+    ]
+    return Workbench(random_bundle(root, width, sizes, WORDS, LONGEST), settings)
+
+
+def run(chain: Chain, leave: bool, batch_size: int, rows: Sequence[Row]) -> list[int]:
+    """The runtime's own loop, with each head's confidence computed and read. Returns the depths."""
+    depths = [0] * len(rows)
+
+    def rule(tickets: list[int], confidence: list[float], depth: float) -> list[bool]:
+        return [leave and rows[ticket][1] == depth for ticket in tickets]
+
+    def answer(ticket: int, logits: object, depth: int) -> None:
+        depths[ticket] = depth
+
+    loop = ExitLoop(chain, batch_size, answer, rule=rule)
+    loop.start(range(len(rows)), [tokens for tokens, _ in rows])
+    loop.finish()
+    return depths
 
 
 if __name__ == "__main__":

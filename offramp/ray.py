@@ -85,6 +85,7 @@ class Offramp:
 
     def __init__(self, bundle: str, api_key: str | None, options: dict[str, Any]) -> None:
         self._service = Service(load(bundle, **options), name_of(bundle), Limits())
+        self._service.model.warm_up()
         self._api_key = api_key
 
     def __serve_build_asgi_app__(self) -> Any:

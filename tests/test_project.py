@@ -19,7 +19,8 @@ MAY_IMPORT = {
     "calibrate": BELOW_CALIBRATE,
     "export": {*BELOW_CALIBRATE, "calibrate", "torch", "transformers"},
     "profile": {*BELOW_CALIBRATE, "calibrate"},
-    "cli": {*BELOW_CALIBRATE, "calibrate", "export", "profile", "serve"},
+    "doctor": {*BELOW_CALIBRATE, "calibrate"},
+    "cli": {*BELOW_CALIBRATE, "calibrate", "doctor", "export", "profile", "serve"},
     "serve": {"runtime"},
 }
 

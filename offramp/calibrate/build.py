@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from offramp.runtime.backends import BACKENDS
-from offramp.runtime.bundle import AnyBundle, open_bundle
+from offramp.runtime.bundle import AnyBundle, Bundle, open_bundle
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.gpu.plans import builder_name, plan_for
+from offramp.runtime.gpu.shapes import Shapes, top_rows
 from offramp.runtime.hardware import cache_folder, caching_in
 from offramp.runtime.targets import certificates, in_order, replaying
 
@@ -19,17 +20,26 @@ def build(
     """Yield each plan's file, once it is built or found."""
     if look_up(BACKENDS, backend, "backend") is not BACKENDS[BACKEND]:
         raise OfframpError(f"the {backend} backend has nothing to build; use --backend {BACKEND}")
-    offered = BACKENDS[backend].precisions
+    offered = BACKENDS[backend].offered
     look_up(dict.fromkeys(("auto", *offered)), precision, f"{backend} precision")
     builder_name()  # refuses a missing library before the bundle is hashed
     bundle, folder = open_bundle(root), cache_dir or cache_folder()
     if folder.resolve().is_relative_to(bundle.root.resolve()):
         raise OfframpError(f"{folder} is inside the bundle, which must hold no executable plan")
-    precisions = offered if precision == "auto" else (precision,)
     if BACKEND in bundle.manifest.targets:
-        yield from _certified_plans(bundle, precisions, folder)
-    else:
-        yield from (plan_for(bundle, *part, folder) for part in _parts(bundle, precisions))
+        yield from _certified_plans(
+            bundle, offered if precision == "auto" else (precision,), folder
+        )
+        return
+    generation, shapes = (
+        not isinstance(bundle, Bundle),
+        Shapes.of(bundle.info, top_rows(bundle.info)),
+    )
+    if generation and precision == "int8":
+        raise OfframpError(f"the {BACKEND} backend has no int8 for generators")
+    tried = [x for x in BACKENDS[backend].precisions if BACKENDS[backend].runs(x, generation)]
+    for part in _parts(bundle, tried if precision == "auto" else [precision]):
+        yield plan_for(bundle, *part, shapes, folder)
 
 
 def _certified_plans(
@@ -46,8 +56,10 @@ def _certified_plans(
         )
     chooses = len(wanted) > 1 and _runs_here()
     for target in in_order(wanted) if chooses else wanted:
-        for name in bundle.policy(target.policy).graphs:
-            yield plan_for(bundle, name, bundle.path(name).read_bytes(), folder)
+        policy = bundle.policy(target.policy)
+        shapes = Shapes.of(bundle.info, policy.most_rows)
+        for name in policy.graphs:
+            yield plan_for(bundle, name, bundle.path(name).read_bytes(), shapes, folder)
         with caching_in(folder):
             if chooses and replaying(bundle, target, wanted[target], 1):
                 return
@@ -61,7 +73,7 @@ def _runs_here() -> bool:
     return True
 
 
-def _parts(bundle: AnyBundle, precisions: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
+def _parts(bundle: AnyBundle, precisions: list[str]) -> Iterator[tuple[str, bytes]]:
     # Only here, since a calibrated bundle builds without the `calibrate` extra.
     from offramp.calibrate.gpu_graphs import parts
     from offramp.calibrate.settings import Settings

@@ -25,7 +25,7 @@ from offramp.data.splits import Splits
 from offramp.runtime import canaries
 from offramp.runtime.bundle import AnyBundle, GeneratorBundle
 from offramp.runtime.certificate import Certificate, Speed
-from offramp.runtime.schema import FIRST_FORMAT, LEVERS_FORMAT, SAMPLING_FORMAT, UNPRUNED, Policy
+from offramp.runtime.schema import FIRST_FORMAT, LEVERS_FORMAT, SAMPLING_FORMAT, UNPRUNED
 
 
 def calibrate_on(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certificate:
@@ -52,9 +52,7 @@ def calibrate_on(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certi
     # A record is no reason to raise the format, which older releases would refuse.
     needs_more = plan.rerun or plan.merged or (settings.generation and policy.ragged)
     needed = LEVERS_FORMAT if needs_more else FIRST_FORMAT
-    if isinstance(policy, Policy):
-        needed = max(needed, policy.format_version)
-    version = max(needed, bundle.manifest.format_version)
+    version = max(needed, policy.format_version, bundle.manifest.format_version)
     if version < SAMPLING_FORMAT and not plan.options:
         evidence = {}
     levers = by_lever(plan) if version >= LEVERS_FORMAT else {}
@@ -84,7 +82,7 @@ def calibrate_on(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certi
             by_lever={lever: ms[each] for lever, each in levers.items()},
         ),
         artifacts=artifacts(bundle, policy_file, policy.graphs),
-        canaries=canaries.record(bench.pipeline(policy), bundle.info.pairs, settings.backend),
+        canaries=canaries.record(bench.pipeline(policy), bundle.info.pairs),
         notes=row_notes(counts, splits, bundle.info.tokenization.max_length),
         **record.circumstances(settings, splits),
         **evidence,

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from offramp import store
 from offramp.graphs.generation.spec import Exits, GeneratorSpec
 from offramp.graphs.generation.vocabulary import Choosing
-from offramp.graphs.lowerings import encoder_graphs, generator_graphs
+from offramp.graphs.lowerings import encoder_graphs, generator_graphs, stored
 from offramp.graphs.spec import EncoderSpec, ExitHeads
 from offramp.runtime.bundle import AnyBundle, Bundle, bundle_of, reference_name, sha256
-from offramp.runtime.schema import PADDED
+from offramp.runtime.schema import PADDED, TERMS_FORMAT
 
 
 class Part(NamedTuple):
@@ -40,7 +40,11 @@ def with_references(bundle: AnyBundle) -> AnyBundle:
         policy = bundle.reference.model_copy(update={**files, **in_step, "stages": stages})
         names.append(store.put(bundle.folder, reference_name(lowering), policy))
     files = bundle.manifest.files | {name: sha256(bundle.folder / name) for name in names}
-    return bundle_of(bundle.root, bundle.manifest.model_copy(update={"files": files}))
+    version = bundle.manifest.format_version
+    if names and not isinstance(bundle, Bundle):  # earlier releases would feed its rules as masks
+        version = max(version, TERMS_FORMAT)
+    update = {"files": files, "format_version": version}
+    return bundle_of(bundle.root, bundle.manifest.model_copy(update=update))
 
 
 def _whole(bundle: AnyBundle, lowering: str) -> dict[str, bytes]:
@@ -70,7 +74,7 @@ def parts(bundle: AnyBundle, lowering: str, precision: str, measure: str) -> Ite
 def _parts(
     bundle: AnyBundle, lowering: str, precision: str, measure: str
 ) -> Iterator[tuple[str, int, bytes]]:
-    last, name = bundle.info.num_layers, bundle.manifest.specs["fp32"]
+    last, name = bundle.info.num_layers, bundle.manifest.specs[stored(precision)]
     if isinstance(bundle, Bundle):
         encoder, graphs = bundle.read(name, EncoderSpec), encoder_graphs(lowering, precision)
         heads = bundle.read(bundle.info.heads, ExitHeads).heads

@@ -14,7 +14,7 @@ from offramp.data.labels import references_of
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Row, Source, read_rows
 from offramp.data.splits import MOST, MOST_DECODED, Splits, split
-from offramp.runtime.backends import BACKENDS
+from offramp.runtime.backends import BACKENDS, SPARE
 from offramp.runtime.bundle import AnyBundle, Bundle, open_bundle, read_manifest
 from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
@@ -91,7 +91,11 @@ def make_splits(
 def certify_bundle(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certificate:
     try:
         bundle = with_references(bundle)
-        if isinstance(bundle, Bundle) and settings.prunes and "fp16" in settings.precisions:
+        if (
+            isinstance(bundle, Bundle)
+            and settings.prunes
+            and {"fp16", SPARE} & {*settings.precisions}
+        ):
             bundle = with_float_levels(bundle)
         if not BACKENDS[settings.backend].checked_at_export:
             full_model(bundle, settings.backend, thread_count(settings.threads))  # checks itself

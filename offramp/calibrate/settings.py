@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from offramp.calibrate.pvalues import exact, fewest_rows
 from offramp.graphs.heads import CONFIDENCES
-from offramp.runtime.backends import BACKENDS, require_generation
+from offramp.runtime.backends import BACKENDS, SPARE, require_generation
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.generation.schema import MEASURES
 from offramp.runtime.losses import MIN_COSINE, Given, Loss, loss_for
@@ -91,7 +91,7 @@ class Settings:
         require_count("batch_size", self.batch_size)
         if self.top_k is not None:
             require_count("top_k", self.top_k)
-        offered = ("auto", *look_up(BACKENDS, self.backend, "backend").precisions)
+        offered = ("auto", *look_up(BACKENDS, self.backend, "backend").offered)
         look_up(dict.fromkeys(offered), self.precision, f"{self.backend} precision")
         if self.method != "ltt" and self.precision not in ("auto", "fp32"):
             raise OfframpError(
@@ -134,6 +134,10 @@ class Settings:
         """Refuse what does not apply to `task`."""
         if generation := task == "generation":
             require_generation(self.backend)
+        backend = BACKENDS[self.backend]
+        if self.precision != "auto" and not backend.runs(self.precision, generation):
+            cause = "on this GPU" if self.precision == SPARE else "for generators"
+            raise OfframpError(f"the {self.backend} backend has no {self.precision} {cause}")
         facts: type[Task] = Task if generation else TASKS[task]
         regresses = facts.objective == "regression"
         if self.measure is not None:
@@ -231,7 +235,16 @@ class Settings:
     def precisions(self) -> tuple[str, ...]:
         if self.method != "ltt":
             return ("fp32",)
-        return BACKENDS[self.backend].precisions if self.precision == "auto" else (self.precision,)
+        if self.precision != "auto":
+            return (self.precision,)
+        backend = BACKENDS[self.backend]
+        return tuple(x for x in backend.precisions if backend.runs(x, self.generation))
+
+    @property
+    def spare(self) -> str | None:
+        """The precision to try where fp16 fails, as it does when a value overflows."""
+        tried = "fp16" in self.precisions and self.precision == "auto"
+        return SPARE if tried and BACKENDS[self.backend].runs(SPARE, self.generation) else None
 
     @property
     def prunes(self) -> bool:

@@ -103,7 +103,7 @@ def _check_same(bundle: AnyBundle, made: AnyBundle) -> None:
     pairs = zip(*(each.manifest.targets_for("cpu") for each in (bundle, made)), strict=True)
     for targets in pairs:
         whole, copied = (
-            record(open_pipeline(x, x.policy(y.policy), BACKENDS["cpu"], 1), x.info.pairs, "cpu")
+            record(open_pipeline(x, x.policy(y.policy), BACKENDS["cpu"], 1), x.info.pairs)
             for x, y in zip((bundle, made), targets, strict=True)
         )
         if whole != copied:

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from offramp.cli import options
+from offramp.cli.doctor import doctor
 from offramp.cli.serve import on_mismatch, serve
 from offramp.runtime.version import __version__
 
@@ -205,7 +206,11 @@ def profile(
     metavar="DIR",
     help="Where the plans go.  [default: $OFFRAMP_CACHE_DIR, or the user's cache folder]",
 )
-@click.option("--precision", metavar="auto|fp32|fp16", help="[default: as certified, or both]")
+@click.option(
+    "--precision",
+    metavar="auto|fp32|fp16|bf16|int8",
+    help="[default: as certified, or all but bf16]",
+)
 def build(bundle: Path, **settings: Any) -> None:
     """Build BUNDLE's TensorRT plans ahead of time, and print their paths."""
     from offramp.calibrate import build
@@ -240,6 +245,7 @@ def slim(bundle: Path, target: Path) -> None:
     click.echo(f"Wrote {target}: {kept / 1e6:,.0f} of {whole / 1e6:,.0f} MB\n{GIVEN_UP}", err=True)
 
 
+cli.add_command(doctor)
 cli.add_command(serve)
 
 

@@ -113,8 +113,8 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
         ),
         click.option(
             "--precision",
-            metavar="auto|fp32|int8|fp16",
-            help="int8 is for the CPU, and fp16 for a GPU.  [default: auto]",
+            metavar="auto|fp32|int8|fp16|bf16",
+            help="int8 is for the CPU and TensorRT, and 16 bits for a GPU.  [default: auto]",
         ),
         click.option("--method", metavar="ltt|shared|independent", help="[default: ltt]"),
         click.option(

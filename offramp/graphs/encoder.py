@@ -10,8 +10,7 @@ from offramp.graphs.spec import Attention, Embedding, EncoderSpec, Layer, Linear
 
 def embed(g: Layout, spec: Embedding) -> str:
     if spec.patches is not None:
-        pixels = g.add_input("patches", "float32", spec.patches.weight.shape[0])
-        x = g.embed_patches(pixels, spec.patches)
+        x = g.embed_patches(spec.patches)
     else:
         assert spec.words is not None
         x = g.op("Gather", g.downcast(g.weight(spec.words)), g.add_input("input_ids"))

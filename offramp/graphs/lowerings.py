@@ -25,6 +25,7 @@ class EncoderGraphs(NamedTuple):
     classifier_graph: GraphWriter
     exit_stage: GraphWriter
     last_stage: GraphWriter
+    gather_graph: GraphWriter
 
 
 class GeneratorGraphs(NamedTuple):
@@ -37,8 +38,8 @@ class GeneratorGraphs(NamedTuple):
 
 
 def stored(precision: str) -> str:
-    """The precision of the spec to lower. An fp16 graph casts the fp32 weights."""
-    return "fp32" if precision == "fp16" else precision
+    """The precision of the spec to lower. A graph in 16 bits casts the fp32 weights."""
+    return "fp32" if precision in ("fp16", "bf16") else precision
 
 
 def encoder_graphs(lowering: str, precision: str) -> EncoderGraphs:
@@ -58,7 +59,7 @@ def generator_graphs(lowering: str, precision: str, info: GeneratorInfo) -> Gene
             decoder_stages.vocabulary_graph,
             decoder_stages.head_graph,
         )
-    dialect, capacity = Dialect(precision, lowering == "fused"), Shapes.of(info).capacity
+    dialect, capacity = Dialect(precision, lowering == "fused"), Shapes.of(info, None).capacity
     return GeneratorGraphs(
         partial(padded_source.encoder_graph, dialect),
         partial(padded_source.cross_graph, dialect),

@@ -82,6 +82,13 @@ def last_stage(spec: EncoderSpec, done: int, layout: NewGraph = PackedGraph) -> 
     return g.serialize()
 
 
+def gather_graph(spec: EncoderSpec, layout: NewGraph) -> bytes:
+    """For a GPU: the states of the rows that are left, with no gaps between them."""
+    g = layout("gather")
+    _output_state(g, spec, g.hidden_input(spec.hidden_size))
+    return g.serialize()
+
+
 def _layers(g: Layout, spec: EncoderSpec, done: int, depth: int) -> str:
     x = g.hidden_input(spec.hidden_size) if done else embed(g, spec.embedding)
     if any(one.merge for one in spec.layers[:done]):

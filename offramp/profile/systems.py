@@ -37,7 +37,9 @@ class Systems(ABC):
     def policies(self) -> dict[str, Any]:
         """Policies by name."""
         found = {SERVED: self.served}
-        for precision in self.backend.precisions:
+        generation, served = isinstance(self.bundle, GeneratorBundle), self.certificate.precision
+        usual = (x for x in self.backend.precisions if self.backend.runs(x, generation))
+        for precision in dict.fromkeys((*usual, served)):
             found[unsplit(precision)] = self.rival(precision, ())
             if self.certificate.exits:
                 chained = self.rival(precision, self.certificate.exits)

@@ -24,13 +24,17 @@ from offramp.runtime.gpu.shapes import ROW_BUCKETS, Shapes
 from offramp.runtime.loop import Chain
 from offramp.runtime.schema import PACKED, QDQ, Policy
 
+# It is no faster than fp16 and has fewer digits, so calibration tries it only where fp16 fails.
+SPARE = "bf16"
+
+AnyPolicy = Policy | DecodingPolicy
 Opener = Callable[[str], Any]  # a graph's name to what `Backend.open` gives for it
 
 
 @dataclass(frozen=True)
 class Backend(ABC):
     lowering: str
-    precisions: tuple[str, ...]
+    precisions: tuple[str, ...]  # that calibration always tries, the finest first
     row_buckets: tuple[int, ...]  # the batch sizes that a result may move with
     environment: Callable[[], dict[str, str]]  # raises where the backend cannot run
     _: KW_ONLY
@@ -40,8 +44,17 @@ class Backend(ABC):
 
     on_host: ClassVar[bool] = False  # its engines take and give NumPy arrays, of packed tokens
 
+    @property
+    def offered(self) -> tuple[str, ...]:
+        """The precisions that can be asked for."""
+        return self.precisions if self.on_host else (*self.precisions, SPARE)
+
     @abstractmethod
-    def open(self, bundle: AnyBundle, threads: int, name: str) -> Any: ...
+    def open(self, bundle: AnyBundle, policy: AnyPolicy, threads: int, name: str) -> Any: ...
+
+    @abstractmethod
+    def runs(self, precision: str, generation: bool) -> bool:
+        """Whether it has that precision for this kind of model, on this machine."""
 
     @abstractmethod
     def chain(self, bundle: Bundle, policy: Policy, threads: int) -> Chain: ...
@@ -52,7 +65,7 @@ class Backend(ABC):
     ) -> Decoder: ...
 
     def decoder(self, bundle: GeneratorBundle, policy: DecodingPolicy, threads: int) -> Decoder:
-        return self.decoder_of(bundle, policy, partial(self.open, bundle, threads))
+        return self.decoder_of(bundle, policy, partial(self.open, bundle, policy, threads))
 
 
 @dataclass(frozen=True)
@@ -61,8 +74,11 @@ class HostBackend(Backend):
 
     on_host = True
 
-    def open(self, bundle: AnyBundle, threads: int, name: str) -> Engine:
+    def open(self, bundle: AnyBundle, policy: AnyPolicy, threads: int, name: str) -> Engine:
         return self.engine(bundle.folder / name, threads)
+
+    def runs(self, precision: str, generation: bool) -> bool:
+        return precision in self.precisions
 
     def chain(self, bundle: Bundle, policy: Policy, threads: int) -> Chain:
         return Chain(policy, PackedRunner(bundle.folder, policy, threads, self.engine))
@@ -74,14 +90,20 @@ class HostBackend(Backend):
 @dataclass(frozen=True)
 class GpuBackend(Backend):
     device: Callable[[], Device]
-    program: Callable[[AnyBundle, str], Program]
+    program: Callable[[AnyBundle, str, Shapes], Program]
 
-    def open(self, bundle: AnyBundle, threads: int, name: str) -> Program:
-        return self.program(bundle, name)
+    def open(self, bundle: AnyBundle, policy: AnyPolicy, threads: int, name: str) -> Program:
+        return self.program(bundle, name, Shapes.of(bundle.info, policy.most_rows))
+
+    def runs(self, precision: str, generation: bool) -> bool:
+        if precision == SPARE:
+            return self.device().has_bf16
+        return precision in self.precisions and not (generation and precision == "int8")
 
     def chain(self, bundle: Bundle, policy: Policy, threads: int) -> Chain:
-        programs = {name: self.program(bundle, name) for name in policy.graphs}
-        return Chain(policy, PaddedRunner(self.device(), Shapes.of(bundle.info), programs))
+        programs = {name: self.open(bundle, policy, threads, name) for name in policy.graphs}
+        shapes = Shapes.of(bundle.info, policy.most_rows)
+        return Chain(policy, PaddedRunner(self.device(), shapes, policy, programs))
 
     def decoder_of(self, bundle: GeneratorBundle, policy: DecodingPolicy, of: Opener) -> Decoder:
         programs = {name: of(name) for name in policy.graphs}
@@ -98,7 +120,7 @@ BACKENDS: dict[str, Backend] = {
     ),
     "cuda": GpuBackend("fused", _FLOATS, ROW_BUCKETS, cuda.environment, gpu, cuda.open_session),
     "tensorrt": GpuBackend(
-        "plain", _FLOATS, ROW_BUCKETS, tensorrt.environment, gpu, tensorrt.open_plan
+        "plain", (*_FLOATS, "int8"), ROW_BUCKETS, tensorrt.environment, gpu, tensorrt.open_plan
     ),
 }
 

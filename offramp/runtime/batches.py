@@ -1,6 +1,6 @@
 """Batches of packed rows: every row's tokens end to end, with no padding."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
@@ -90,6 +90,8 @@ def centred(pixels: Array) -> Array:
 class PackedRunner:
     """An encoder's policy on the CPU. It keeps no state, so threads can share it."""
 
+    tiers: tuple[int, ...] = (1,)
+
     def __init__(
         self,
         folder: Path,
@@ -116,6 +118,13 @@ class PackedRunner:
 
     def call(self, work: Callable[[], T]) -> T:
         return work()
+
+    def in_turn(self, works: Iterable[Callable[[], None]]) -> None:
+        for work in works:
+            work()
+
+    def warm_up(self, batch_size: int) -> None:
+        """Its engines take any shape as it comes."""
 
 
 class PackedBatch:
@@ -168,6 +177,9 @@ class PackedBatch:
 
     def joinable(self) -> bool:
         return 2 * len(self._state["hidden"]) <= self._most_tokens
+
+    def set_aside(self) -> None:
+        """It owns its states."""
 
     def join(self, other: "PackedBatch") -> bool:
         states = self._state, other._state

@@ -19,6 +19,7 @@ from offramp.runtime.certificate import Certificate
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.external import locations
 from offramp.runtime.generation.schema import DecodingPolicy, GenerationCertificate, GeneratorInfo
+from offramp.runtime.gpu.shapes import top_rows
 from offramp.runtime.hardware import usable_cpus
 from offramp.runtime.schema import (
     FORMAT_VERSION,
@@ -82,7 +83,9 @@ class Files(Generic[M, P, C]):
             raise OfframpError(
                 f"{self.root} has no graphs for a GPU; run `{self.calibrate_command(backend)}`"
             )
-        return self.policy(name) if lowering in PADDED else self.reference
+        if lowering not in PADDED:
+            return self.reference
+        return self.policy(name).model_copy(update={"most_rows": top_rows(self.info)})
 
     def require_whole(self) -> None:
         if self.manifest.slim:

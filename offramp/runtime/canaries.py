@@ -10,7 +10,6 @@ from offramp.runtime.backends import BACKENDS, Backend
 from offramp.runtime.bundle import AnyBundle
 from offramp.runtime.certificate import Canary, Certificate
 from offramp.runtime.errors import OfframpError, warn
-from offramp.runtime.gpu.shapes import TIERS
 from offramp.runtime.inputs import Text
 from offramp.runtime.kinds import kind_name
 from offramp.runtime.outdated import CALIBRATE_AGAIN
@@ -31,6 +30,10 @@ _TEXTS = (
 
 
 class Probed(Protocol):
+    @property
+    def tiers(self) -> tuple[int, ...]:
+        """On a GPU, each tier of batch sizes has kernels of its own."""
+
     def probe(self, rows: Sequence[Text], least_rows: int) -> list[list[float]]:
         """For each row, numbers that depend on every engine that is served."""
 
@@ -39,11 +42,11 @@ class CanariesMoved(OfframpError):
     """This machine does not compute what the calibrating one did."""
 
 
-def record(model: Probed, pairs: bool, backend: str) -> tuple[Canary, ...]:
-    rows = [Text(text, _TEXTS[i - 1] if pairs else None) for i, text in enumerate(_TEXTS)]
+def record(model: Probed, pairs: bool) -> tuple[Canary, ...]:
+    rows = _rows(pairs)
     return tuple(
         Canary(text=row.text, text_pair=row.text_pair, outputs=tuple(found))
-        for row, found in zip(rows, _probe(model, rows, backend), strict=True)
+        for row, found in zip(rows, _probe(model, rows, model.tiers), strict=True)
     )
 
 
@@ -55,7 +58,7 @@ def checked(certificate: C, model: Probed, bundle: AnyBundle) -> C:
 
 def replay(certificate: Certificate, model: Probed) -> bool:
     canaries = certificate.canaries
-    outputs = _probe(model, [Text(c.text, c.text_pair) for c in canaries], certificate.backend)
+    outputs = _probe(model, [Text(c.text, c.text_pair) for c in canaries], model.tiers)
     return all(_same(found, c.outputs) for found, c in zip(outputs, canaries, strict=True))
 
 
@@ -85,7 +88,7 @@ def noted(certificate: C, bundle: AnyBundle) -> C:
 def check_reference(model: Probed, on_cpu: Probed, pairs: bool, backend: str) -> None:
     """A GPU's build of the original must answer as the one that export checked."""
     found, expected = (
-        [x for canary in record(each, pairs, backend) for x in canary.outputs]
+        [x for outputs in _probe(each, _rows(pairs), model.tiers) for x in outputs]
         for each in (model, on_cpu)
     )
     if not _same(found, expected):
@@ -104,9 +107,11 @@ def _changes(certificate: Certificate) -> tuple[str, ...]:
     )
 
 
-def _probe(model: Probed, rows: Sequence[Text], backend: str) -> list[list[float]]:
-    """On a GPU, each tier of batch sizes has kernels of its own."""
-    tiers = TIERS if BACKENDS[backend].row_buckets else (1,)
+def _rows(pairs: bool) -> list[Text]:
+    return [Text(text, _TEXTS[i - 1] if pairs else None) for i, text in enumerate(_TEXTS)]
+
+
+def _probe(model: Probed, rows: Sequence[Text], tiers: Sequence[int]) -> list[list[float]]:
     by_row = zip(*(model.probe(rows, least_rows) for least_rows in tiers), strict=True)
     return [[x for part in parts for x in part] for parts in by_row]
 

@@ -22,6 +22,9 @@ class EncoderPipeline:
     def __init__(self, bundle: Bundle, policy: Policy, backend: Backend, threads: int) -> None:
         self.info, self.task = bundle.info, task_of(bundle, policy.top_k, policy)
         self.chain = backend.chain(bundle, policy, threads)
+        self.tiers, self.warm_up = self.chain.runner.tiers, self.chain.runner.warm_up
+        # Pictures all have one length, so together they would never reach a GPU's one-row kernels.
+        self._probes_alone = policy.most_rows is not None
 
     def predict(self, inputs: Sequence[Parsed], batch_size: int) -> list[Any]:
         return self.answer(self.encode(inputs), batch_size)
@@ -38,7 +41,8 @@ class EncoderPipeline:
     def probe(self, rows: Sequence[Text], least_rows: int) -> list[list[float]]:
         tokens = [self.task.encode(self.task.canary(row)).rows[0] for row in rows]
         chains = [self.chain, self.chain.finer()] if self.chain.rerun else [self.chain]
-        stages = [x for chain in chains for x in chain.trace(tokens, len(rows), None, least_rows)]
+        size = least_rows if self._probes_alone else len(rows)
+        stages = [x for chain in chains for x in chain.trace(tokens, size, None, least_rows)]
         stages[-1]["logits"] = self.task.probed(stages[-1]["logits"])
         columns = [s[name] for s in stages for name in ("logits", "confidence") if name in s]
         columns = [

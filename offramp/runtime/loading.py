@@ -57,6 +57,10 @@ class Loaded:
         else:
             self.work = GeneratorWork(pipeline, min(max_batch, self.covered_batch or max_batch))
 
+    def warm_up(self, batch_size: int) -> None:
+        for each in filter(None, (self, self.after_alarm)):
+            each.pipeline.warm_up(batch_size)
+
     @property
     def current(self) -> "Loaded":
         return (

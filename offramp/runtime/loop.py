@@ -1,6 +1,6 @@
 """The exit loop: chains a policy's engines, and stops for each row once a head is confident."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -134,27 +134,42 @@ class ExitLoop(Generic[K]):
         rows: Sequence[Tokens],
         on_progress: Callable[[int], object] | None = None,
     ) -> None:
-        for group in self._chain.runner.groups(rows, self._size):
-            self.start_together([tickets[i] for i in group], [rows[i] for i in group])
-            if on_progress:
-                on_progress(len(group))
+        groups = self._chain.runner.groups(rows, self._size)
+        batches = (([tickets[i] for i in x], [rows[i] for i in x]) for x in groups)
+        self.start_together(batches, on_progress)
 
-    def start_together(self, tickets: list[K], rows: Sequence[Tokens]) -> None:
-        runner, is_wanted = self._chain.runner, self._wanted
+    def start_together(
+        self,
+        batches: Iterable[tuple[list[K], Sequence[Tokens]]],
+        on_progress: Callable[[int], object] | None = None,
+    ) -> None:
+        """Each of these is one batch: its tickets and its rows."""
+        runner = self._chain.runner
 
-        def wanted() -> bool:
-            return any(map(is_wanted, tickets))
+        def prepared() -> Iterator[Callable[[], None]]:
+            for tickets, rows in batches:
+                if (wanted := partial(self._any_wanted, tickets))():
+                    batch = runner.batch(rows, self._least, wanted)
+                    yield partial(self._advance, 0, batch, tickets)
+                if on_progress:
+                    on_progress(len(rows))
 
-        if wanted():
-            runner.call(lambda: self._advance(0, runner.batch(rows, self._least, wanted), tickets))
+        runner.in_turn(prepared())
 
     def finish(self) -> None:
-        while self.waiting:
-            self.resume(min(self.waiting))
+        def resume_all() -> None:
+            while self.waiting:
+                self.resume(min(self.waiting))
+
+        if self.waiting:
+            self._chain.runner.call(resume_all)
 
     def resume(self, index: int) -> None:
         """Run the rows that wait for this stage, however few they are."""
-        self._advance(index, *self.waiting.pop(index))
+        self._chain.runner.call(partial(self._advance, index, *self.waiting.pop(index)))
+
+    def _any_wanted(self, tickets: list[K]) -> bool:
+        return any(map(self._wanted, tickets))
 
     def _advance(self, first: int, batch: Batch, tickets: list[K]) -> None:
         """The method itself: run a stage, compare its confidences, and let the sure rows leave."""

@@ -42,7 +42,7 @@ class Model:
         self._last: tuple[Certificate | None, AuditStatus | None] = None, None  # for after `close`
         self._batcher = Batcher(options.max_queue)
         self._changing = threading.Lock()
-        self._pid = os.getpid()
+        self._pid, self._warm = os.getpid(), False
 
     @property
     def certificate(self) -> Certificate | None:
@@ -186,6 +186,12 @@ class Model:
         row = parse_input(text, self._info.kind, "the input")
         return Stream(lambda on_piece: self._queue(loaded, [row], timeout, limit, on_piece)[0])
 
+    def warm_up(self) -> None:
+        """On a GPU, capture the shapes of up to `max_batch` rows and 512 tokens, so that no request
+        waits for that. `swap` then does so too. On the CPU there is nothing to do."""
+        self._open().warm_up(self._options.max_batch)
+        self._warm = True
+
     def swap(self, bundle: str | os.PathLike[str]) -> None:
         """Serve another bundle of the same kind, loaded with this model's options.
 
@@ -198,6 +204,8 @@ class Model:
                 raise OfframpError("this model is closed")
             if _kind(new) != _kind(old):
                 raise OfframpError(f"{bundle} is for {_kind(new)}, and this model {_kind(old)}")
+            if self._warm:
+                new.warm_up(self._options.max_batch)
             if old.auditor:
                 old.auditor.close()
                 if new.auditor:

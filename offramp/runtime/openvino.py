@@ -28,8 +28,8 @@ class OpenVinoEngine:
         except RuntimeError as error:
             raise OfframpError(f"OpenVINO cannot load {graph}: {_in_one_line(error)}") from error
         self._graph = graph
-        self._inputs = [port.any_name for port in self._model.inputs]
-        self._outputs = [port.any_name.removeprefix("next_") for port in self._model.outputs]
+        self._inputs = [_name_of(port) for port in self._model.inputs]
+        self._outputs = [_name_of(port).removeprefix("next_") for port in self._model.outputs]
         self._idle: list[Any] = []  # a request is for one thread at a time
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -63,6 +63,11 @@ def _core() -> Any:
         if blocked:
             del sys.modules[CONVERTER]
     return openvino.Core()
+
+
+def _name_of(port: Any) -> str:
+    """It also has the names, all numbered, of any nodes that OpenVINO found to change nothing."""
+    return str(min(port.names, key=lambda name: name[-1].isdigit()))
 
 
 def _in_one_line(error: Exception) -> str:

@@ -27,9 +27,11 @@ class Refill(Generic[K]):
             if batch.join(earlier):
                 tickets = tickets + theirs
             else:
+                batch.set_aside()
                 run(stage, earlier, theirs)
         if not self._is_small(batch, tickets):
             return tickets
+        batch.set_aside()
         self.waiting[stage] = batch, tickets
         return []
 

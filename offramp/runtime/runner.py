@@ -1,6 +1,6 @@
 """What a backend gives an encoder's exit loop: batches of rows, which it runs stage by stage."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from offramp.runtime.engine import Array
@@ -28,12 +28,17 @@ class Batch(Protocol):
     def joinable(self) -> bool:
         """Whether it is at most half full, and can be set aside while others run."""
 
+    def set_aside(self) -> None:
+        """Other batches may run before this one does again."""
+
     def join(self, other: Any) -> bool:
         """Put the rows of a batch that is before the same stage after its own, if they fit."""
 
 
 class Runner(Protocol):
     """A policy's graphs on one backend."""
+
+    tiers: tuple[int, ...]  # batch sizes that have kernels of their own
 
     def groups(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]:
         """Positions in `rows` that can share a batch."""
@@ -54,3 +59,9 @@ class Runner(Protocol):
 
     def call(self, work: Callable[[], T]) -> T:
         """Do `work` where batches may be used."""
+
+    def in_turn(self, works: Iterable[Callable[[], None]]) -> None:
+        """`call` each. The next may be drawn from `works` while one runs."""
+
+    def warm_up(self, batch_size: int) -> None:
+        """Do now whatever would make the first batch of a shape slow."""

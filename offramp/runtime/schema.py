@@ -30,6 +30,7 @@ FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]
 Small = Annotated[int, Field(gt=0, le=2**12)]
 Large = Annotated[int, Field(gt=0, le=2**24)]
 Chance = Annotated[float, Field(gt=0, lt=1)]
+MostRows = Literal[8, 32, 128, 256]  # in a GPU's batch; see `gpu.shapes.Shapes.top`
 Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
 Activation = Literal["softmax", "sigmoid", "none"]
 Aggregation = Literal["simple", "first", "max", "average"]
@@ -170,16 +171,19 @@ class Policy(Terms):
     weights: FileName = later(UNPRUNED)  # or the name of a pruned level
     merged: Small | None = later(None)  # tokens that each layer merges into others
     rerun: Rerun | None = later(None)
+    most_rows: MostRows | None = later(None)
+    gather: FileName | None = later(None)  # a GPU's graph that closes the gaps in a batch
 
     @property
     def graphs(self) -> list[str]:
-        return [each.graph for each in (*self.stages, self.rerun) if each]
+        own = [each.graph for each in (*self.stages, self.rerun) if each]
+        return [*own, self.gather] if self.gather else own
 
     @property
     def format_version(self) -> int:
-        """The oldest that can hold its terms and curves."""
+        """The oldest that can hold its terms, curves and buckets."""
         newer = any(self.terms.values()) or any(stage.curves for stage in self.stages)
-        return TERMS_FORMAT if newer else FIRST_FORMAT
+        return TERMS_FORMAT if newer or self.most_rows else FIRST_FORMAT
 
 
 class Target(Document):

@@ -88,10 +88,9 @@ class InputTracker(Generic[K]):
                 self._answer(ticket, item, pending.outcome)
             for group in row_groups_of(item, self._runner) if count > 1 else ():
                 groups.append([_Slot(pending, row, group) for row in group])
-        for slots in self._pooled(groups):
-            self.loop.start_together(slots, [slot.tokens for slot in slots])
-            if on_progress:
-                on_progress(len(slots))
+        if groups:
+            pools = ((slots, [slot.tokens for slot in slots]) for slots in self._pooled(groups))
+            self.loop.start_together(pools, on_progress)
         self.loop.start(alone, [slot.tokens for slot in alone], on_progress)
 
     def rerun(self) -> None:

@@ -13,7 +13,7 @@ from offramp.runtime.version import __version__
 from offramp.serve.responses import as_json
 from offramp.serve.service import Service
 
-DTYPES = {"fp32": "float32", "fp16": "float16"}
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 def routes(service: Service) -> APIRouter:

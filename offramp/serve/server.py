@@ -28,6 +28,7 @@ def serve(
     bundle: str, host: str, port: int, limits: Limits, api_key: str | None, **options: Any
 ) -> None:
     with load(bundle, **options) as model:
+        model.warm_up()
         service = Service(model, name_of(bundle), limits)
         config = uvicorn.Config(
             create_app(service, api_key),

@@ -4,6 +4,7 @@ import pytest
 
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.gpu.workspace import Workspace
 from offramp.runtime.hardware import CACHE_VARIABLE
 from offramp.runtime.schema import PADDED
 from tests.gpu import host
@@ -32,6 +33,14 @@ def backend(request, tmp_path_factory):
 @pytest.fixture(scope="session")
 def copied(tmp_path_factory):
     return lambda bundle: shutil.copytree(bundle, tmp_path_factory.mktemp("copy") / "bundle")
+
+
+@pytest.fixture
+def binds(monkeypatch):
+    """The sizes of each run that is bound, which on a GPU is followed by a capture."""
+    found, bind = [], Workspace._bind
+    monkeypatch.setattr(Workspace, "_bind", lambda *x: found.append(dict(x[2])) or bind(*x))
+    return found
 
 
 @pytest.fixture

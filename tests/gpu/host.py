@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from offramp.runtime import cpu
-from offramp.runtime.backends import GpuBackend
+from offramp.runtime.backends import BACKENDS, GpuBackend
 from offramp.runtime.gpu.cuda import Session
 from offramp.runtime.gpu.device import Device
 from offramp.runtime.gpu.shapes import ROW_BUCKETS
@@ -67,7 +67,8 @@ def session(path):
 
 
 def backend(lowering):
-    def program(bundle, name):
+    def program(bundle, name, shapes):
         return session(bundle.folder / name)
 
-    return GpuBackend(lowering, ("fp32", "fp16"), ROW_BUCKETS, cpu.environment, host, program)
+    precisions = BACKENDS["cuda" if lowering == "fused" else "tensorrt"].precisions
+    return GpuBackend(lowering, precisions, ROW_BUCKETS, cpu.environment, host, program)

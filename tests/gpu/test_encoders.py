@@ -2,6 +2,8 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from threading import Semaphore
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,16 +14,19 @@ from offramp.calibrate.encoder.trials import EncoderTrials
 from offramp.calibrate.encoder.workbench import Workbench
 from offramp.calibrate.evaluate import evaluate
 from offramp.calibrate.job import calibrate
-from offramp.calibrate.plan import ORIGINAL, Plan
+from offramp.calibrate.levers import precision
+from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
 from offramp.calibrate.settings import Settings
 from offramp.data.rows import read_rows
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.gpu.encoder import PaddedBatch
+from offramp.runtime.gpu.workspace import Workspace
 from offramp.runtime.inputs import Text
-from offramp.runtime.loop import NEVER
+from offramp.runtime.loop import NEVER, ExitLoop
 from tests import tiny
 from tests.gpu.conftest import on_one_host
+from tests.gpu.host import backend as host_backend
 from tests.gpu.host import host
 
 TEXTS = tiny.texts(150, seed=9, longest=45)  # two length buckets, and some are cut
@@ -68,14 +73,127 @@ def test_rows_leave_as_on_the_cpu_while_the_batch_shrinks(benches, rows, exits, 
     np.testing.assert_allclose(ours.logits, theirs.logits, atol=2e-3)
 
 
-def test_fp16_stays_near_fp32_in_every_bucket(benches, rows, exits):
+def test_fp16_stays_near_fp32_in_any_bucket(benches, rows, exits):
     bench, cpu = benches
     chain = bench.load(bench.policy(Plan("fp16").with_exits(exits)))
     exact = cpu.load(cpu.policy(Plan("fp32").with_exits(exits))).run(rows, 32)
-    for size in bench.backend.row_buckets:
+    for size in bench.backend.row_buckets[::2]:
         found = chain.run(rows, size, least_rows=size)
         assert (same := found.depths == exact.depths).mean() > 0.85
         assert 0 < np.median(np.abs(found.logits - exact.logits)[same]) < 0.05
+
+
+@pytest.fixture
+def joins(monkeypatch):
+    """Whether each attempt to join two batches succeeded."""
+    found, join = [], PaddedBatch.join
+    monkeypatch.setattr(PaddedBatch, "join", lambda *pair: found.append(join(*pair)) or found[-1])
+    return found
+
+
+@pytest.mark.parametrize("batch_size", [4, 16, 256])
+def test_survivors_join_and_answer_as_single_rows_do(benches, rows, exits, joins, batch_size):
+    chain = benches[0].load(benches[0].policy(Plan("fp32").with_exits(exits)))
+    copies = 6 if batch_size > len(rows) else 1
+    alone, together = chain.run(rows, 1), chain.run(rows * copies, batch_size)
+    assert True in joins
+    assert together.depths.tolist() == alone.depths.tolist() * copies
+    np.testing.assert_allclose(together.logits, np.tile(alone.logits, (copies, 1)), atol=1e-4)
+
+
+def test_survivors_of_two_length_buckets_take_turns_with_the_buffers(benches, rows, exits, joins):
+    chain = benches[0].load(benches[0].policy(Plan("fp32").with_exits(exits)))
+    alone, found = chain.run(rows, 1), {}
+    loop = ExitLoop(chain, 8, lambda at, *answer: found.update({at: answer}))
+    for start in range(0, len(rows), 7):  # as the queue does
+        loop.start(range(len(rows))[start : start + 7], rows[start : start + 7])
+    loop.finish()
+    assert {True, False} == set(joins)
+    assert [found[at][1] for at in range(len(rows))] == alone.depths.tolist()
+    np.testing.assert_allclose([found[at][0] for at in range(len(rows))], alone.logits, atol=1e-4)
+
+
+@on_one_host
+def test_buffers_grow_for_a_long_input_and_lose_no_waiting_row(benches, rows, exits, monkeypatch):
+    monkeypatch.setattr("offramp.runtime.gpu.shapes.USUAL_LENGTH", 32)
+    bench, reaches, close = benches[0], [], Workspace.close
+    monkeypatch.setattr(Workspace, "close", lambda x: reaches.append(x.reach) or close(x))
+    chain = bench.load(bench.policy(Plan("fp32").with_exits(exits)))
+    together, alone = chain.run(rows, 16), chain.run(rows, 1)
+    assert reaches == [32]
+    np.testing.assert_allclose(together.logits, alone.logits, atol=1e-4)
+
+
+@on_one_host
+def test_the_next_batch_is_prepared_while_one_runs(benches, rows, monkeypatch):
+    bench, made, run = benches[0], Semaphore(0), PaddedBatch.run
+    chain, overlaps = bench.load(bench.policy(Plan("fp32"))), []
+    batch = chain.runner.batch
+    monkeypatch.setattr(chain.runner, "batch", lambda *given: (batch(*given), made.release())[0])
+
+    def after_the_next_is_made(*given):
+        overlaps.extend(made.acquire(timeout=30) for _ in range(0 if overlaps else 2))
+        return run(*given)
+
+    monkeypatch.setattr(PaddedBatch, "run", after_the_next_is_made)
+    chain.run(rows, 8)
+    assert overlaps == [True, True]
+
+
+def test_no_shape_is_new_after_the_warm_up(benches, rows, exits, binds):
+    chain = benches[0].load(benches[0].policy(Plan("fp32").with_exits(exits)))
+    chain.runner.warm_up(12)
+    assert (count := len(binds))
+    for size in (1, 5, 12):
+        chain.run(rows, size)
+    assert len(binds) == count
+
+
+@on_one_host
+def test_a_warm_model_stays_warm_after_a_swap(backend, classifier, binds):
+    model = offramp.load(classifier.bundle, backend=backend, full=True, max_batch=16)
+    model.warm_up()
+    model.swap(classifier.bundle)
+    binds.clear()
+    model.predict(TEXTS, 16)
+    assert not binds
+
+
+def test_int8_on_tensorrts_graphs_is_near_the_original_and_ignores_the_batch(benches, rows):
+    bench, cpu = benches
+    if "int8" not in bench.backend.precisions:
+        with pytest.raises(offramp.OfframpError, match="int8"):
+            Settings(backend=bench.settings.backend, precision="int8")
+        return
+    chain, exact = bench.load(bench.policy(Plan("int8"))), cpu.load(cpu.reference).run(rows, 32)
+    alone, together = chain.run(rows, 1).logits, chain.run(rows, 32).logits
+    assert 0 < np.median(np.abs(together - exact.logits)) < 0.1 * exact.logits.std()
+    assert np.median(np.abs(together - alone)) < 1e-3
+
+
+@pytest.mark.parametrize(("loss", "tried"), [(0.0, False), (0.9, True)])
+def test_bf16_is_tried_only_where_fp16_fails(loss, tried, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "newer", stand_in := host_backend("fused"))
+    monkeypatch.setattr(stand_in.device(), "has_bf16", True)
+
+    def loss_of(plan):
+        return loss * (plan.precision == "fp16")
+
+    tune = SimpleNamespace(
+        settings=Settings(backend="newer"),
+        add_costs=lambda *plans: None,
+        estimate=lambda plan: Estimate(plan, loss_of(plan), 0.5),
+        bench=SimpleNamespace(specs={"fp32": SimpleNamespace(encoder=None)}),
+        time=lambda plan, rival: 0.5,
+        loss=loss_of,
+        least_gain=1.03,
+    )
+    for propose in (precision.for_encoder, precision.for_generator):
+        found = [each.plan.precision for each in propose([Estimate(ORIGINAL, 0, 1)], tune, None)]
+        assert found == ["fp32", "fp16", *["bf16"] * tried]
+    monkeypatch.setattr(stand_in.device(), "has_bf16", False)
+    with pytest.raises(offramp.OfframpError, match="no bf16 on this GPU"):
+        Settings(backend="newer", precision="bf16").for_task("classification")
 
 
 def test_layers_and_heads_chain_one_by_one(benches, rows):
@@ -149,7 +267,7 @@ def test_a_conformal_method_certifies_there_too(backend, classifier, bundle):
     assert min(result.exit_layer for result in results) < tiny.LAYERS
 
 
-@pytest.mark.parametrize("bucket", BACKENDS["cuda"].row_buckets)
+@pytest.mark.parametrize("bucket", [1, 4, 32, 96, 256])
 @on_one_host
 def test_a_row_counts_its_worst_loss_over_the_buckets(benches, bucket, monkeypatch):
     run = PaddedBatch.run

@@ -3,6 +3,7 @@
 import gc
 
 import numpy as np
+import onnx
 import pytest
 
 import offramp
@@ -103,12 +104,44 @@ def test_fp16_stays_near_fp32(variant, plain, benches_of):
 @pytest.fixture(scope="module")
 def ruled(exported):
     rules = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "min_new_tokens": 4}
+    rules |= {"suppress_tokens": [5, 6], "forced_eos_token_id": 7, "bad_words_ids": [[8, 9]]}
     return exported("gpt2", checkpoint={"generation": rules})
 
 
 def test_the_checkpoints_rules_are_kept(backend, ruled):
     ours, theirs = (offramp.load(ruled.bundle, backend=b, full=True) for b in (backend, "cpu"))
     assert ours.generate(TEXTS, 5) == theirs.generate(TEXTS, 5)
+    graph = onnx.load(open_bundle(ruled.bundle).folder / "whole.fp32.plain.onnx", None, False).graph
+    inputs = {each.name for each in graph.input}
+    assert inputs >= {"repeated", "banned", "forced"}
+    assert not inputs & {"penalty", "bans"}
+
+
+@pytest.mark.parametrize("variant", ["t5", "llama"])
+@on_one_host
+def test_no_shape_is_new_after_the_warm_up(variant, plain, benches_of, binds, monkeypatch):
+    bench, _ = benches_of(plain(variant))
+    decoder = bench.load(bench.policy(ORIGINAL.with_exits({2: 0.5}, "classifier")))
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(passes, "leaves", lambda found, _: rng.random(len(found)) < 0.8)
+    decoder.runner.warm_up(3)
+    assert (count := len(binds))
+    for size in (1, 3):
+        decoder.run(encoded(bench), size, bench.info.max_new_tokens)
+    assert len(binds) == count
+
+
+@on_one_host
+def test_the_cache_grows_for_a_long_prompt(backend, plain, monkeypatch):
+    monkeypatch.setattr("offramp.runtime.gpu.shapes.USUAL_LENGTH", 32)
+    bundle, device = plain("llama").bundle, BACKENDS[backend].device()
+    ours, theirs = (offramp.load(bundle, backend=b, full=True) for b in (backend, "cpu"))
+    free = []
+    for texts in (["kan", "lon"], [" ".join(tiny.WORDS * 4)[:280]] * 2, ["kan", "lon"]):
+        assert ours.generate(texts) == theirs.generate(texts)
+        gc.collect()
+        free.append(device.free_bytes())
+    assert free[0] > free[1] == free[2]
 
 
 @on_one_host

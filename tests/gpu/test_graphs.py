@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from offramp.calibrate.gpu_graphs import parts
 from offramp.export.backbone import write_backbone
 from offramp.graphs.lowerings import encoder_graphs
+from offramp.graphs.spec import EncoderSpec
 from offramp.runtime.batches import pack
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.cpu import CpuEngine
@@ -98,18 +99,34 @@ def test_plain_fp16_keeps_norms_and_softmax_in_fp32(variant, classifier, plain):
         assert onnx.TensorProto.FLOAT16 in types_at(graph, ("MatMul",))
 
 
+def evaluated(bundle, graph, feed):
+    """By ONNX's own evaluator, which rounds after every node, as the CPU provider does not."""
+    model = onnx.load_from_string(graph)
+    onnx.load_external_data_for_model(model, str(bundle.folder))
+    return ReferenceEvaluator(model).run(None, feed, intermediate=True)
+
+
+def test_bf16_stays_near_fp32(classifier):
+    bundle = open_bundle(classifier.bundle)
+    spec = bundle.read(bundle.manifest.specs["fp32"], EncoderSpec)
+    feed = {name: values.astype(np.int32) for name, values in FEED.items()}
+    wide, narrow = (
+        evaluated(bundle, encoder_graphs("plain", each).last_stage(spec, 0), feed)
+        for each in ("fp32", "bf16")
+    )
+    assert any(getattr(x, "dtype", None) == "bfloat16" for x in narrow.values())
+    assert 0 < np.abs(narrow["logits"] - wide["logits"]).mean() < 0.2 * wide["logits"].std()
+
+
 @pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
 def test_t5_survives_states_beyond_fp16s_range(exported):
-    """ONNX's own evaluator rounds to fp16 after every node, which the CPU provider does not."""
     export = exported("t5-1.1", checkpoint={"encoder_gain": 1e5}, precision="fp32")
     bundle = open_bundle(export.bundle)
     rows = [prompter_of(bundle).encode(Text(text)) for text in tiny.texts(2)]
     feed = {k: v.astype(np.int32) for k, v in padded(rows, {"rows": 2, "length": 32}).items()}
 
     def values(precision):
-        model = onnx.load_from_string(next(parts(bundle, "plain", precision, "meta")).graph)
-        onnx.load_external_data_for_model(model, str(bundle.folder))
-        return ReferenceEvaluator(model).run(None, feed, intermediate=True)
+        return evaluated(bundle, next(parts(bundle, "plain", precision, "meta")).graph, feed)
 
     wide, narrow = values("fp32"), values("fp16")
     assert max(x.max() for name, x in wide.items() if name.startswith("add")) > 65504

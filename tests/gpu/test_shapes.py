@@ -16,13 +16,20 @@ from offramp.runtime.tokenizer import Tokens
 from tests.gpu.host import host
 
 MODELS = st.builds(
-    lambda longest, generator: Shapes(length_bucket(longest), *generator),
+    lambda longest, generator, today, fixed: Shapes(
+        length_bucket(longest),
+        *generator,
+        top=(32 if generator else 256) if today else None,
+        fixed_cache=fixed,
+    ),
     st.integers(1, 9000),
     st.just(()) | st.tuples(st.integers(1, 3000), st.booleans()),
+    st.booleans(),
+    st.booleans(),
 )
 
 
-@given(MODELS, st.lists(st.floats(0, 1), max_size=80), st.integers(1, 100), st.integers(1, 32))
+@given(MODELS, st.lists(st.floats(0, 1), max_size=80), st.integers(1, 300), st.integers(1, 256))
 def test_every_batch_has_a_bucket_and_a_profile(shapes, shares, batch_size, least_rows):
     rows = [Tokens([0] * max(1, int(share**3 * shapes.longest)), []) for share in shares]
     groups = list(shapes.groups(rows, batch_size))
@@ -35,8 +42,11 @@ def test_every_batch_has_a_bucket_and_a_profile(shapes, shares, batch_size, leas
             assert len(rows[i].ids) <= sizes["length"] == shapes.sizes([rows[i]])["length"]
         if shapes.new_tokens:
             sizes |= {"chunk": 8, "span": shapes.span(sizes["length"], shapes.room)}
+            sizes["listed"] = shapes.listed(sizes["length"], sizes["span"])
         for left in (sizes["rows"], 1):
             assert any(profile.holds(sizes | {"rows": left}) for profile in shapes.profiles)
+        planned = shapes.largest(max(sizes["length"], shapes.usual))
+        assert any(all(sizes[axis] <= x[axis] for axis in x if axis != "held") for x in planned)
 
 
 @given(MODELS)
@@ -44,6 +54,29 @@ def test_profiles_are_ordered_boxes(shapes):
     for profile in shapes.profiles:
         assert profile.holds(profile.tuned)
         assert profile.least["rows"] == 1
+
+
+def test_an_earlier_policy_keeps_the_profiles_that_it_was_certified_with():
+    """Their `repr` is part of a plan's key, and another plan would round in its own way."""
+    corners = [[list(x.values()) for x in vars(each).values()] for each in Shapes(1024).profiles]
+    assert corners == [
+        [[1, 32, 1], [rows, 128, 32], [rows, length, 32]]
+        for rows, length in ((1, 1024), (8, 1024), (32, 512))
+    ]
+    decoder = Shapes(2048, 256, True)
+    assert [list(x.values()) for x in vars(decoder.profiles[-1]).values()] == [
+        [1, 32, 1, 1, 64],
+        [8, 128, 8, 128, 448],
+        [8, 2048, 32, 128, 2624],
+    ]
+
+
+def test_short_inputs_make_large_batches_whatever_the_models_limit():
+    assert [Shapes(8192, top=256).most_rows(n) for n in (32, 128, 512, 8192)] == [256, 128, 32, 1]
+    assert Shapes(2048, 256, True, 32).most_rows(32) == 32
+    longest = Shapes(131_072, 256, True, 32, fixed_cache=False)
+    assert (longest.most_rows(32), longest.most_rows(131_072)) == (32, 1)
+    assert max(sizes["span"] for sizes in longest.largest(longest.usual)) < 1100
 
 
 def test_a_length_bucket_wastes_at_most_half():
@@ -61,7 +94,7 @@ def layer(scratch, width=16):
     return SimpleNamespace(
         inputs={"hidden": state, "keep": small, "lengths": small},
         outputs={"next_hidden": state, "confidence": small},
-        scratch=scratch,
+        scratch=lambda sizes: scratch,
     )
 
 

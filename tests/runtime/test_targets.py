@@ -87,9 +87,7 @@ def add(root, on):
             "backend": backend,
             "environment": canaries.environment(BACKENDS[backend]),
             "artifacts": artifacts(bundle, name, policy.graphs),
-            "canaries": canaries.record(
-                open_pipeline(bundle, policy, BACKENDS[backend], 1), False, backend
-            ),
+            "canaries": canaries.record(open_pipeline(bundle, policy, BACKENDS[backend], 1), False),
         }
         ledger = bundle.read(bundle.manifest.ledger, Ledger)
         with warnings.catch_warnings(action="ignore" if quietly else None):

@@ -35,6 +35,7 @@ from offramp.runtime.certificate import Certificate
 from offramp.runtime.curves import confidences
 from offramp.runtime.engine import Array
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.loading import MAX_BATCH
 from offramp.runtime.loop import Chain
 from offramp.runtime.tracker import Outcome
 
@@ -174,9 +175,9 @@ class EncoderTrials(Trials):
         return run
 
     def _in_buckets(self, plan: Plan) -> Run:
-        """A row counts its worst loss over the buckets, and in a batch that shrinks as rows go."""
+        """A row counts its worst loss over the buckets, and in batches that shrink and join."""
         bench, judge, buckets = self.bench, self.judge, self.bench.backend.row_buckets
-        batchings = [*((size, size) for size in buckets), (buckets[-1], 1)]
+        batchings = [*((size, size) for size in buckets), (MAX_BATCH, 1), (buckets[-1], 1)]
         chain, worst = bench.load(bench.policy(plan)), np.zeros(len(self.items))
         with bar("Testing in every batch bucket", len(batchings) * count_rows(self.items)) as shown:
             for size, least_rows in batchings:

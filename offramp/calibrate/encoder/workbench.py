@@ -101,7 +101,14 @@ class Workbench:
             weights=plan.weights,
             merged=plan.merged,
             rerun=rerun,
+            most_rows=self.reference.most_rows,
+            gather=None if self.backend.on_host or not exits else self._gather(plan),
         )
+
+    def _gather(self, plan: Plan) -> str:
+        graph = encoder_graphs(self.backend.lowering, plan.precision).gather_graph
+        name = f"gather.{plan.precision}.*.onnx"
+        return store.put(self.bundle.folder, name, graph(self.backbones.spec(plan)))
 
     def load(self, policy: Policy) -> Chain:
         return self.backend.chain(self.bundle, policy, self.threads)
@@ -123,7 +130,8 @@ class Workbench:
             )
             for name, depth, graph in parts(self.bundle, self.backend.lowering, precision, measure)
         )
-        return self.load(Policy(precision=precision, measure=measure, stages=stages))
+        top = self.reference.most_rows
+        return self.load(Policy(precision=precision, measure=measure, stages=stages, most_rows=top))
 
     def encode(self, rows: Sequence[Row]) -> list[Item]:
         return [self.task.encode_for_test(row.input, row.where) for row in rows]

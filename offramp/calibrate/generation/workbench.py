@@ -143,7 +143,7 @@ class Workbench:
         def open_graph(name: str) -> Any:
             engine = self._engines.get(name)
             if engine is None:
-                engine = self._engines[name] = backend.open(self.bundle, self.threads, name)
+                engine = self._engines[name] = backend.open(self.bundle, policy, self.threads, name)
             keep = remember and name == policy.encoder and backend.on_host
             return _Remembering(engine, name, self._memories) if keep else engine
 
@@ -170,7 +170,8 @@ class Workbench:
     ) -> Iterator[list[Decoded]]:
         """Decodes the rows once or, on a GPU, once in each batch bucket."""
         decoder, most = self.load(self.policy(plan), remember=True), self.info.max_new_tokens
-        sizes = self.backend.row_buckets or (BATCH_SIZE,)
+        top = self.reference.most_rows or BATCH_SIZE
+        sizes = [size for size in self.backend.row_buckets if size <= top] or [BATCH_SIZE]
         with bar(f"{step}: {plan}", len(sizes) * len(rows)) as progress:
             for size in sizes:
                 yield decoder.run(rows, size, most, progress.update, least_rows=size)

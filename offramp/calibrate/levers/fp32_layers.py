@@ -29,6 +29,8 @@ def propose(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[
         return not each.loss or power.chances([each.loss], tune.settings.delta)[0] >= LIKELY
 
     by_plan, most = {each.plan: each for each in found}, tune.bench.bundle.info.num_layers // 2
+    if not tune.bench.backend.on_host:  # whose int8 graphs compute all else in fp16
+        return found
     if not {ORIGINAL, INT8} <= by_plan.keys() or is_safe(best := by_plan[INT8]):
         return found
     worst_first = _by_sensitivity(tune)

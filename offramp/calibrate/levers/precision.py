@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from offramp.calibrate.generation.trials import GeneratorTrials
-from offramp.calibrate.plan import Estimate
+from offramp.calibrate.plan import Estimate, Plan
 from offramp.calibrate.power import Power
+from offramp.calibrate.settings import Settings
 
 if TYPE_CHECKING:
     from offramp.calibrate.encoder.trials import EncoderTrials
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 LADDER = (
     ("fp16", "fp32"),
     ("fp16", "fp16"),
+    ("bf16", "fp32"),
+    ("bf16", "bf16"),
     ("int8", "fp32"),
     ("int8", "int8"),
     ("int8", "int8-rows"),
@@ -23,13 +26,22 @@ LEVEL = 0.9  # of the last rung's speed is enough for `int8-rows`, which gains m
 
 
 def for_encoder(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[Estimate]:
-    return [
+    kept = [
         each
         if precision == each.plan.precision
         else tune.estimate(replace(each.plan, precision=precision))
         for each in found
         for precision in tune.settings.precisions
     ]
+    if spare := _spare(kept, tune.settings):
+        tune.add_costs(Plan(spare), Plan("fp16"))
+        kept.append(tune.estimate(Plan(spare)))
+    return kept
+
+
+def _spare(found: list[Estimate], settings: Settings) -> str | None:
+    failed = any(x.plan.precision == "fp16" and x.loss > settings.tolerance / 2 for x in found)
+    return settings.spare if failed else None
 
 
 def for_generator(found: list[Estimate], tune: GeneratorTrials, power: Power) -> list[Estimate]:
@@ -41,7 +53,11 @@ def for_generator(found: list[Estimate], tune: GeneratorTrials, power: Power) ->
         rival, own = base, [base] if "fp32" in settings.precisions else []
         for of_decoder, of_encoder in ladder:
             plan = replace(base.plan, precision=of_decoder, encoder_precision=of_encoder)
-            if plan.number_format not in settings.precisions or rival.loss > settings.tolerance:
+            if of_decoder == _spare(own, settings):
+                rival = next((x for x in own if x.plan.precision == of_decoder), base)
+            elif plan.number_format not in settings.precisions:
+                continue
+            if rival.loss > settings.tolerance:
                 continue
             needed = LEVEL if of_decoder == "int8-rows" else tune.least_gain
             if (time := tune.time(plan, rival)) * needed <= rival.time or not own:

@@ -13,8 +13,11 @@ if TYPE_CHECKING:
 
 
 def for_encoder(found: list[Estimate], tune: "EncoderTrials", power: Power) -> list[Estimate]:
-    """In the coarsest precision, from the widest level on, until one is too lossy."""
-    unpruned, kept = Plan(tune.settings.precisions[-1]), list(found)
+    """In the fastest precision but fp32, from the widest level on, until one is too lossy."""
+    coarser = [Plan(each) for each in tune.settings.precisions if each != "fp32"]
+    if not coarser:
+        return found
+    unpruned, kept = min(coarser, key=lambda plan: tune.costs[plan].through_ms[-1]), list(found)
     limit = tune.settings.tolerance * tune.reach
     for name in tune.bench.backbones.levels(unpruned.precision) if tune.settings.prunes else ():
         if tune.loss(plan := Plan(unpruned.precision, weights=name)) > limit:

@@ -100,7 +100,7 @@ class Layout(Graph, ABC):
         """Multi-head attention on [rows, length, width], with the padding masked."""
 
     @abstractmethod
-    def embed_patches(self, pixels: str, spec: Linear) -> str:
+    def embed_patches(self, spec: Linear) -> str:
         """The bias of `spec` is zero, since the position embeddings include it."""
 
     @abstractmethod

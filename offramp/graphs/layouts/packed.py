@@ -79,7 +79,8 @@ class PackedGraph(Layout):
         context = self.attention(self.op("Concat", query, query, axis=1), key, value, spec, None)
         return self.op("Gather", context, self.constant(0), axis=1)
 
-    def embed_patches(self, pixels: str, spec: Linear) -> str:
+    def embed_patches(self, spec: Linear) -> str:
+        pixels = self.add_input("patches", "float32", spec.weight.shape[0])
         return self.linear(pixels, spec, bias=False)
 
     def linear(self, x: str, spec: Linear, bias: bool = True, lowest: float | None = None) -> str:

@@ -1,4 +1,4 @@
-"""The GPU's layout: rows padded to one length, as [rows, length, ...], in fp32 or fp16.
+"""The GPU's layout: rows padded to one length, as [rows, length, ...], in 32 or 16 bits.
 
 No shape depends on a value and no node computes a shape, so a run is one CUDA graph with no node on
 the host. That is why index ranges, such as `columns`, are inputs. Matrix products have the type of
@@ -11,13 +11,14 @@ from typing import NamedTuple
 from offramp.graphs.builder import CONTRIB, Shape
 from offramp.graphs.generation import spec as generation
 from offramp.graphs.layouts.base import Layout
-from offramp.graphs.ops import activation
+from offramp.graphs.ops import activation, token_peaks
 from offramp.graphs.spec import Attention, Linear, Norm, Weight
 from offramp.runtime.gpu.shapes import AXES, stem
+from offramp.runtime.tokenizer import GREY
 
-DTYPES = {"fp32": "float32", "fp16": "float16"}
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "float16"}
 # These are finite, since a fused softmax may subtract one masked score from another.
-MASKED = {"float32": -1e30, "float16": -6e4}
+MASKED = {"float32": -1e30, "float16": -6e4, "bfloat16": -1e30}
 
 
 class Dialect(NamedTuple):
@@ -75,8 +76,11 @@ class PaddedGraph(Layout):
         parts = query, key, value
         return self.attend_rows(parts, spec.num_heads, spec.head_size, spec.scale, bias)
 
-    def embed_patches(self, pixels: str, spec: Linear) -> str:
-        return self.linear(self.downcast(pixels), spec)
+    def embed_patches(self, spec: Linear) -> str:
+        """They come as bytes, which are a quarter as much to upload."""
+        pixels = self.upcast(self.add_input("patches", "uint8", spec.weight.shape[0]))
+        grey = self.like(pixels, float(GREY))
+        return self.linear(self.downcast(self.op("Div", self.op("Sub", pixels, grey), grey)), spec)
 
     def linear(
         self,
@@ -85,7 +89,10 @@ class PaddedGraph(Layout):
         bias: bool = True,
         lowest: float | None = None,
     ) -> str:
-        y = self.op("MatMul", x, self.like(x, spec.weight))
+        if isinstance(spec, Linear) and spec.scale:
+            y = self.like(x, self._int8_product(self.upcast(x), spec, spec.scale))
+        else:
+            y = self.op("MatMul", x, self.like(x, spec.weight))
         return self.op("Add", y, self.like(x, spec.bias)) if bias and spec.bias else y
 
     def linear_activation(self, x: str, spec: Linear, name: str, upcast: bool = False) -> str:
@@ -111,31 +118,16 @@ class PaddedGraph(Layout):
         return self.merge_heads(context, heads * size)
 
     def attend_heads(
-        self,
-        query: str,
-        key: str,
-        value: str,
-        scale: float,
-        mask: str,
-        bias: str | None = None,
-        heads: tuple[int, int] = (1, 1),
+        self, query: str, key: str, value: str, scale: float, mask: str, bias: str | None = None
     ) -> str:
         """Scaled dot-product attention on [rows, heads, tokens, size].
 
-        For grouped-query attention, `heads` counts the query's and the key's. Queries that share a
-        key are stacked, since ONNX Runtime cannot capture a product that broadcasts.
+        TensorRT fuses it only while nothing is reshaped between the two products.
         """
-
-        def stacked(x: str, count: int) -> str:
-            if heads[0] == heads[1]:
-                return x
-            return self.op("Reshape", x, self.constant([0, count, -1, 0]))
-
         if scale != 1:
             query = self.op("Mul", query, self.like(query, scale))
-        query, key = stacked(query, heads[1]), self.op("Transpose", key, perm=[0, 1, 3, 2])
-        weights = self._softmax(stacked(self.op("MatMul", query, key), heads[0]), mask, bias)
-        return stacked(self.op("MatMul", stacked(weights, heads[1]), value), heads[0])
+        scores = self.op("MatMul", query, self.op("Transpose", key, perm=[0, 1, 3, 2]))
+        return self.op("MatMul", self._softmax(scores, mask, bias), value)
 
     def key_mask(self) -> str:
         """`mask` as [rows, 1, 1, length], to broadcast over heads and queries."""
@@ -152,6 +144,21 @@ class PaddedGraph(Layout):
 
     def unsqueeze(self, x: str, *axes: int) -> str:
         return self.op("Unsqueeze", x, self.constant(axes))
+
+    def _int8_product(self, x: str, spec: Linear, scale: Weight) -> str:
+        """As TensorRT takes it: signed, with a constant step. Where the spec has none, each token
+        is scaled by its own peak, so that no row depends on its neighbours."""
+        if spec.factor:
+            x = self.op("Mul", x, self.weight(spec.factor))
+        weight = self.op("DequantizeLinear", self.weight(spec.weight), self.weight(scale), axis=1)
+        peak = None
+        if spec.step is None:
+            peak = self.op("Max", token_peaks(self, x, None)[0], self.like(x, 1e-12))
+            x = self.op("Div", x, peak)
+        levels = self.like(x, spec.step or 1 / 127), self.constant(0, "int8")
+        rounded = self.op("DequantizeLinear", self.op("QuantizeLinear", x, *levels), *levels)
+        y = self.op("MatMul", rounded, weight)
+        return self.op("Mul", y, peak) if peak else y
 
     def _softmax(self, scores: str, mask: str, bias: str | None = None) -> str:
         x = scores if self.fused else self.upcast(scores)

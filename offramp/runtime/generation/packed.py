@@ -22,6 +22,8 @@ MAX_BATCH_TOKENS = 8192  # places times the longest input, unless there is only 
 
 class PackedDecoding:
     prompt_chunk = 512  # bounds attention's scratch memory
+    lists_tokens = False
+    tiers: tuple[int, ...] = (1,)
 
     def __init__(
         self,
@@ -41,6 +43,9 @@ class PackedDecoding:
 
     def call(self, work: Callable[[], T]) -> T:
         return work()
+
+    def warm_up(self, batch_size: int) -> None:
+        """Its engines take any shape as it comes."""
 
     def seats(
         self, rows: Sequence[Tokens], max_new_tokens: int, least_rows: int

@@ -35,6 +35,7 @@ class Generation:
 class DecoderPipeline:
     def __init__(self, prompter: Prompter, decoder: Decoder) -> None:
         self.info, self.prompter, self.decoder = decoder.info, prompter, decoder
+        self.tiers, self.warm_up = decoder.runner.tiers, decoder.runner.warm_up
 
     @classmethod
     def open(

@@ -38,6 +38,32 @@ def masks(rules: Rules, size: int, rows: Sequence[History]) -> dict[str, Array]:
     return found
 
 
+def lists(rules: Rules, size: int, rows: Sequence[History]) -> dict[str, Array]:
+    """What `masks` says, as tokens: `repeated` and `banned` [rows, n], and `forced` [rows].
+
+    `size`, which is no token, fills the spare places.
+    """
+
+    def stacked(by_row: list[list[int]]) -> Array:
+        found = np.full((len(by_row), max(map(len, by_row))), size, np.int32)
+        for line, tokens in zip(found, by_row, strict=True):
+            line[: len(tokens)] = tokens
+        return found
+
+    found = {"repeated": stacked([row.tokens for row in rows])} if rules.penalizes else {}
+    if rules.bans:
+        forced = [forced_token(rules, row) for row in rows]
+        found["forced"] = np.array([size if each is None else each for each in forced], np.int32)
+        found["banned"] = stacked([_banned(rules, row) for row in rows])
+    return found
+
+
+def named(rules: Rules) -> int:
+    """How many of the banned tokens the rules can name by themselves."""
+    own = rules.suppress_tokens, rules.begin_suppress_tokens, rules.eos_token_id
+    return sum(map(len, own)) + len(rules.bad_words_ids)
+
+
 def forced_token(rules: Rules, row: History) -> int | None:
     if row.generated == row.limit - 1 and rules.forced_eos_token_id is not None:
         return rules.forced_eos_token_id

@@ -64,7 +64,9 @@ class Runner(Protocol):
     """A policy's graphs on one backend. See the encoder's `Runner`."""
 
     prompt_chunk: int  # tokens of a row in one pass
+    tiers: tuple[int, ...]
     ragged: bool  # its seats are `RaggedSeats`
+    lists_tokens: bool  # its graphs take the rules as `rules.lists`, and not as `rules.masks`
 
     def groups(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]: ...
 
@@ -74,3 +76,5 @@ class Runner(Protocol):
         """With `rows` in the first places."""
 
     def call(self, work: Callable[[], T]) -> T: ...
+
+    def warm_up(self, batch_size: int) -> None: ...

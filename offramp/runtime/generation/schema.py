@@ -9,11 +9,14 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from offramp.runtime.certificate import Certificate, Share
 from offramp.runtime.schema import (
+    FIRST_FORMAT,
+    TERMS_FORMAT,
     UNPRUNED,
     Commit,
     Document,
     FileName,
     Large,
+    MostRows,
     Small,
     Stage,
     Tokenization,
@@ -160,6 +163,12 @@ class DecodingPolicy(Document):
     drafts: Drafts | None = later(None)
     beams: Annotated[int, Field(gt=0, le=MOST_BEAMS)] = later(1)
     weights: FileName = later(UNPRUNED)  # or the name of a pruned decoder
+    most_rows: MostRows | None = later(None)
+
+    @property
+    def format_version(self) -> int:
+        """The oldest that can hold its buckets."""
+        return TERMS_FORMAT if self.most_rows else FIRST_FORMAT
 
     @model_validator(mode="after")
     def _one_way_to_decode(self) -> Self:

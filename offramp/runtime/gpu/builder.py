@@ -26,7 +26,7 @@ class Build:
         self._api, self._name = api(), path.name
         trt, logger, need = self._api.trt, self._api.logger, self._api.need
         self._api.forget()
-        self._builder = need(trt.Builder(logger), "cannot start its builder")
+        self._builder = self._api.start("Builder")
         # The graph's own types decide what runs in fp16. From TensorRT 11 on they always do, and
         # the flag is deprecated.
         typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)

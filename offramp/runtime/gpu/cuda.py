@@ -16,12 +16,15 @@ import onnxruntime
 
 from offramp.runtime.bundle import AnyBundle
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.gpu.device import Tensor
+from offramp.runtime.gpu.device import BFLOAT16, Tensor
 from offramp.runtime.gpu.driver import gpu
-from offramp.runtime.gpu.shapes import Sizes
+from offramp.runtime.gpu.shapes import Shapes, Sizes
 
 PROVIDER = "CUDAExecutionProvider"
 FOLDING_LIMIT = "optimization.constant_folding_max_output_size_in_bytes"
+SAME_AS_REQUESTED = 1  # by default an arena doubles
+ONNX_BFLOAT16 = 16
+NUMPY_TYPES = {"float": "float32", "bfloat16": BFLOAT16.name}
 INSTALL = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
 SWAP = f"pip uninstall -y onnxruntime onnxruntime-gpu && {INSTALL}"
 
@@ -31,8 +34,9 @@ def environment() -> dict[str, str]:
     return {"onnxruntime": onnxruntime.__version__, "gpu": gpu().name, "cuda": gpu().version}
 
 
-def open_session(bundle: AnyBundle, name: str) -> "Session":
+def open_session(bundle: AnyBundle, name: str, shapes: Shapes) -> "Session":
     _require_provider()
+    gpu().call(_share_one_arena)
     settings = {
         "user_compute_stream": str(gpu().stream),
         "enable_cuda_graph": "1",
@@ -43,6 +47,21 @@ def open_session(bundle: AnyBundle, name: str) -> "Session":
     # Freeing its memory on any other thread would break a capture that is under way.
     weakref.finalize(session, gpu().post, vars(session).clear).atexit = False
     return session
+
+
+@cache
+def _share_one_arena() -> None:
+    """All sessions run in turn on one stream, so one arena can hold what each needs meanwhile."""
+    kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    memory = onnxruntime.OrtMemoryInfo("Cuda", *kinds)
+    growth = onnxruntime.OrtArenaCfg({"arena_extend_strategy": SAME_AS_REQUESTED})
+    try:
+        onnxruntime.create_and_register_allocator_v2(PROVIDER, memory, {}, growth)
+    except Exception as error:
+        raise OfframpError(
+            f"{PROVIDER} cannot make its shared arena: {error}. If this process registers one "
+            "itself, serve offramp from another, since a CUDA graph needs it to itself"
+        ) from error
 
 
 @cache
@@ -60,8 +79,6 @@ def _require_provider() -> None:
 
 
 class Session:
-    scratch = 0  # a session's own arena holds it
-
     def __init__(self, graph: Path, provider: str, settings: Mapping[str, str]) -> None:
         self._name, self._device = graph.name, "cuda" if provider == PROVIDER else "cpu"
         options = onnxruntime.SessionOptions()
@@ -70,6 +87,9 @@ class Session:
         options.enable_mem_pattern = False  # it keeps a plan for every shape that it has seen
         if provider == PROVIDER:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+            options.add_session_config_entry("session.use_env_allocators", "1")
+            # A captured graph keeps the arena's addresses, so no weight may come to lie there.
+            options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         # By default a cast of more than 1 GiB, such as an embedding's, is left for every run.
         options.add_session_config_entry(FOLDING_LIMIT, "0")
         try:
@@ -84,11 +104,18 @@ class Session:
         self.outputs: Mapping[str, Tensor] = dict(map(_tensor, self._session.get_outputs()))
         self._graph_ids = count(1)
 
+    def scratch(self, sizes: Sizes) -> int:
+        return 0  # the arena holds it
+
+    def save_kernels(self) -> None:
+        """It compiles none."""
+
     def bind(self, sizes: Sizes, placed: Mapping[str, Tensor], scratch: int) -> Callable[[], None]:
         binding = self._session.io_binding()
         for name, tensor in placed.items():
             bind = binding.bind_input if name in self.inputs else binding.bind_output
-            bind(name, self._device, 0, tensor.dtype.type, tensor.shape, tensor.address)
+            element = ONNX_BFLOAT16 if tensor.dtype == BFLOAT16 else tensor.dtype.type
+            bind(name, self._device, 0, element, tensor.shape, tensor.address)
         options = onnxruntime.RunOptions()
         options.add_run_config_entry("gpu_graph_id", str(next(self._graph_ids)))
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
@@ -105,4 +132,4 @@ class Session:
 def _tensor(value: Any) -> tuple[str, Tensor]:
     element = value.type.removeprefix("tensor(").removesuffix(")")
     shape = tuple(size if isinstance(size, int) else -1 for size in value.shape)
-    return value.name, Tensor(np.dtype("float32" if element == "float" else element), shape)
+    return value.name, Tensor(np.dtype(NUMPY_TYPES.get(element, element)), shape)

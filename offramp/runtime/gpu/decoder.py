@@ -8,10 +8,13 @@ they next do.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from offramp.runtime.engine import Array
+from offramp.runtime.generation.rules import History, lists, masks
 from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo
 from offramp.runtime.gpu.device import Device, Program
 from offramp.runtime.gpu.encoder import padded
@@ -19,7 +22,8 @@ from offramp.runtime.gpu.shapes import CATCH_UP, PROMPT_CHUNK, Shapes, shape_of,
 from offramp.runtime.gpu.workspace import CACHES, Workspace, plan, size_of
 from offramp.runtime.tokenizer import Tokens
 
-_NEUTRAL = {"bans": 0, "penalty": 1}
+_NEUTRAL = {"bans": 0, "penalty": 1}  # of the masks that graphs from before format 7 take
+_ANY = History([0], [0], 0, 2)
 
 
 class PaddedDecoding:
@@ -33,11 +37,14 @@ class PaddedDecoding:
         policy: DecodingPolicy,
         programs: Mapping[str, Program],
     ) -> None:
-        self.info, self.policy, self.shapes = info, policy, Shapes.of(info)
-        self.call, self.groups = device.call, self.shapes.groups
+        self.info, self.policy = info, policy
         self._device, self._programs = device, programs
         inputs = {n: t for program in programs.values() for n, t in program.inputs.items()}
         self.caches = {name: tensor for name, tensor in inputs.items() if stem(name) in CACHES}
+        fixed = all(tensor.shape[2] > 0 for tensor in self.caches.values())
+        self.shapes = replace(Shapes.of(info, policy.most_rows), fixed_cache=fixed)
+        self.call, self.groups, self.tiers = device.call, self.shapes.groups, self.shapes.tiers
+        self.lists_tokens = not inputs.keys() & _NEUTRAL.keys()
         states = inputs.get("states")
         self.state_size = 0 if states is None else states.shape[-1] * states.dtype.itemsize
         # A stream holds its cache while others decode, so each gets a small workspace of its own.
@@ -49,26 +56,44 @@ class PaddedDecoding:
     ) -> Iterator["PaddedSeats"]:
         sizes = self.shapes.sizes(rows, least_rows)
         sizes |= {"span": self.shapes.span(sizes["length"], max_new_tokens), "chunk": 1}
+        sizes["listed"] = self.shapes.listed(sizes["length"], sizes["span"])
         single = sizes["rows"] == 1
         idle = self._idle[single]
-        space = idle.pop() if idle else self._workspace(single)
+        if idle and idle[-1].reach < sizes["length"]:
+            idle.pop().close()
+            idle.append(self._workspace(single, sizes["length"]))
+        space = idle.pop() if idle else self._workspace(single, sizes["length"])
         try:
             yield PaddedSeats(self, space, rows, sizes)
         finally:
             idle.append(space)
 
-    def _workspace(self, single: bool) -> Workspace:
-        largest = [p.most for p in self.shapes.profiles if p.most["rows"] == 1 or not single]
+    def warm_up(self, batch_size: int) -> None:
+        def run(rows: int, length: int) -> None:
+            row = Tokens([0] * min(length, self.info.tokenization.max_length), [])
+            with self.seats([row], self.info.max_new_tokens, rows) as seats:
+                seats.run_every_shape()
+
+        lengths = self.shapes.lengths(self.shapes.usual)
+        for pair in self.shapes.usual_batches(batch_size, lengths):
+            self.call(partial(run, *pair))
+        for program in self._programs.values():
+            self.call(program.save_kernels)
+
+    def _workspace(self, single: bool, length: int) -> Workspace:
+        reach = max(length, self.shapes.usual)
+        largest = [{**x, "rows": 1 if single else x["rows"]} for x in self.shapes.largest(reach)]
         needs = plan(self._programs.values(), largest)
-        needs["trail"] = self.shapes.room * largest[-1]["rows"] * self.state_size
-        return Workspace(self._device, self._programs, needs)
+        needs["trail"] = self.shapes.room * max(x["rows"] for x in largest) * self.state_size
+        return Workspace(self._device, self._programs, needs, reach)
 
 
 class PaddedSeats:
     def __init__(
         self, owner: PaddedDecoding, space: Workspace, rows: Sequence[Tokens], sizes: dict[str, int]
     ) -> None:
-        self._policy, self._space, self._sizes = owner.policy, space, sizes
+        self._info, self._policy, self._space, self._sizes = owner.info, owner.policy, space, sizes
+        self._encode = lists if owner.lists_tokens else masks
         self._feed = padded(rows, sizes) | {"slots": np.arange(sizes["span"])}
         self._seats = np.arange(sizes["rows"])
         self._opening = self._feed["lengths"] * owner.shapes.reads_prompt  # slots of the prompt
@@ -107,6 +132,18 @@ class PaddedSeats:
         assert self._policy.vocabulary is not None
         found = self._space.run(self._policy.vocabulary, self._sizes, self._spread(seats, rules))
         return {name: values[seats] for name, values in found.items()}
+
+    def run_every_shape(self) -> None:
+        """Each graph once for each number of tokens that it can get. What they give is no text."""
+        info, policy, seats = self._info, self._policy, len(self._seats)
+        rules = self._spread([0], self._encode(info.rules, info.vocabulary_size, [_ANY]))
+        prompt = [min(self._sizes["length"], PROMPT_CHUNK)] * (info.start_token is None)
+        for index in range(len(policy.stages)):
+            for chunk in (*prompt, 1, *[CATCH_UP] * bool(index)):
+                zeros = np.zeros((chunk, seats), np.int32)
+                self._stage(index, zeros[0], 0, rules | {"tokens": zeros, "live": zeros > 0})
+        if policy.vocabulary:
+            self._space.run(policy.vocabulary, self._sizes, rules)
 
     def _prompt(
         self, index: int, seats: list[int], ids: list[list[int]], feed: dict[str, Array]
@@ -160,8 +197,12 @@ class PaddedSeats:
 
     def _spread(self, seats: list[int], rules: dict[str, Array]) -> dict[str, Array]:
         """Rules for some seats, as rules for all."""
-        spread = {}
+        spread, rows = {}, len(self._seats)
         for name, values in rules.items():
-            spread[name] = np.full((len(self._seats), values.shape[1]), _NEUTRAL[name], np.float32)
-            spread[name][seats] = values
+            if name in _NEUTRAL:
+                spread[name] = np.full((rows, values.shape[1]), _NEUTRAL[name], np.float32)
+            else:
+                shape = shape_of(name, [-1] * values.ndim, self._sizes)
+                spread[name] = np.full(shape, self._info.vocabulary_size, np.int32)
+            spread[name][seats, *map(slice, values.shape[1:])] = values
         return spread

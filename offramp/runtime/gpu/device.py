@@ -3,7 +3,7 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -17,6 +17,8 @@ from offramp.runtime.threads import resolve
 
 T = TypeVar("T")
 
+BFLOAT16 = np.dtype("uint16")  # NumPy has none. Such a tensor never comes to the host.
+
 
 class Tensor(NamedTuple):
     dtype: np.dtype[Any]
@@ -29,7 +31,12 @@ class Program(Protocol):
 
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
-    scratch: int  # bytes that it needs while it runs
+
+    def scratch(self, sizes: Sizes) -> int:
+        """The bytes that it needs while it runs."""
+
+    def save_kernels(self) -> None:
+        """Keep for later processes whatever it has compiled."""
 
     def bind(self, sizes: Sizes, placed: Mapping[str, Tensor], scratch: int) -> Callable[[], None]:
         """A function that queues one run with these shapes and addresses."""
@@ -39,6 +46,8 @@ class Device(ABC):
     """All work runs on its own thread, as ONNX Runtime replays a CUDA graph only on the thread
     that captured it. Copies and runs are queued on one stream, so they happen in order."""
 
+    has_bf16 = False
+
     def __init__(self) -> None:
         self._pid = os.getpid()
         # Not an executor: a finalizer may post from any point, which only this queue allows.
@@ -47,11 +56,27 @@ class Device(ABC):
         self._thread.start()
 
     def call(self, work: Callable[[], T]) -> T:
-        if os.getpid() != self._pid:
-            raise OfframpError("the GPU was in use before a fork; first use it in each worker")
+        self._check_process()
         if threading.current_thread() is self._thread:
             return work()
         return self.post(work).result()
+
+    def in_turn(self, works: Iterable[Callable[[], None]]) -> None:
+        """While one work runs, the caller's thread draws the next from `works`."""
+        self._check_process()
+        running: Future[None] | None = None
+        try:
+            for work in works:
+                if running:
+                    running.result()
+                running = self.post(work)
+        finally:
+            if running:
+                running.result()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise OfframpError("the GPU was in use before a fork; first use it in each worker")
 
     def post(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()

@@ -47,6 +47,7 @@ class Gpu(Device):
             self._do("cuDeviceGetAttribute", getattr(driver.CUdevice_attribute, name), number)
             for name in (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{x}" for x in ("MAJOR", "MINOR"))
         )
+        self.has_bf16 = self.capability >= (8, 0)
         self._uploading: list[Array] = []
         # The primary context is the one that TensorRT, ONNX Runtime and the host's torch use.
         context = self._do("cuDevicePrimaryCtxRetain", number)

@@ -29,18 +29,15 @@ def builder_name() -> str:
     return f"{api().version} for {'all its GPUs' if api().rtx else gpu().name}"
 
 
-def plan_for(bundle: AnyBundle, name: str, graph: bytes, folder: Path) -> Path:
+def plan_for(bundle: AnyBundle, name: str, graph: bytes, shapes: Shapes, folder: Path) -> Path:
     """The plan of a graph that reads `bundle`'s weights. It is built if `folder` lacks it."""
-    profiles, builder = Shapes.of(bundle.info).profiles, builder_name()
+    profiles, builder = shapes.profiles, builder_name()
     # Two fine-tunes of one model have the same graphs, so the weights count too.
     files = bundle.manifest.files.items()
     weights = [digest for file, digest in sorted(files) if file.encode() in graph]
     key = _digest(repr((RECIPE, builder, profiles, weights, _digest(graph))).encode())
-    for path in sorted(folder.glob(f"*.{key}.*.plan")):
-        if sha256(path).startswith(path.suffixes[-2][1:]):
-            return path
-        log.warning("%s is damaged, and is built again", path)
-        path.unlink(missing_ok=True)
+    if found := _intact(folder, f"*.{key}.*.plan"):
+        return found
 
     log.info("Building %s with %s", name, builder)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -60,6 +57,38 @@ def build_with_timings(job: Build, timings: Path) -> memoryview:
     plan = job.run()
     _write(timings, job.timings())
     return plan
+
+
+def read_kernels(plan: Path, machine: str) -> bytes | None:
+    """Those that TensorRT-RTX has compiled for that plan, on such a GPU and driver."""
+    found = _intact(plan.parent, _kernels_name(plan, machine, "*"))
+    return found and found.read_bytes()
+
+
+def write_kernels(plan: Path, machine: str, kernels: bytes) -> None:
+    """A service may have the folder read-only, and then compiles them at each start."""
+    path = plan.with_name(_kernels_name(plan, machine, _digest(kernels)))
+    try:
+        if not path.exists():
+            earlier = list(plan.parent.glob(_kernels_name(plan, machine, "*")))
+            _write(path, kernels)
+            for each in earlier:
+                each.unlink(missing_ok=True)
+    except OSError as error:
+        log.warning("The compiled kernels were not saved: %s", error)
+
+
+def _kernels_name(plan: Path, machine: str, digest: str) -> str:
+    return f"{plan.stem}.{_digest(machine.encode())}.{digest}.kernels"
+
+
+def _intact(folder: Path, pattern: str) -> Path | None:
+    for path in sorted(folder.glob(pattern)):
+        if sha256(path).startswith(path.suffixes[-2][1:]):
+            return path
+        log.warning("%s is damaged, and is built again", path)
+        path.unlink(missing_ok=True)
+    return None
 
 
 def _digest(content: bytes | memoryview) -> str:

@@ -3,21 +3,26 @@
 Certificates and stored graphs depend on these numbers: changing one needs a new bundle format.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Self
 
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.generation.rules import named
 from offramp.runtime.generation.schema import GeneratorInfo
 from offramp.runtime.schema import ModelInfo
 from offramp.runtime.tokenizer import Tokens
 
-ROW_BUCKETS = (1, 2, 4, 8, 16, 32)
-TIERS = (1, 8, 32)  # the most rows of each optimization profile
-SHORTEST, TUNED_LENGTH = 32, 128
+ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256)
+TIERS = (1, 8, 32, 128, 256)  # the most rows of each optimization profile
+GENERATOR_ROWS = 32  # the most; before format 7, an encoder's too
+SHORTEST, TUNED_LENGTH, USUAL_LENGTH = 32, 128, 512
 MOST_TOKENS = 16_384  # rows times length, in an encoder
-MOST_SLOTS = 80_000  # rows times capacity, in a decoder's cache
+MOST_SLOTS = 96_000  # of all rows, in a decoder's cache
+EARLIER_SLOTS = 80_000  # the same before format 7
 PROMPT_CHUNK = 128  # of a row's prompt in one pass
 CATCH_UP = 8  # tokens in a pass that also fills in skipped ones
 LEAST_ROOM = 512  # new tokens that a cache holds, however few were certified
@@ -28,7 +33,8 @@ Sizes = Mapping[str, int]
 # The axes of each tensor, by its name with no layer number. None: the model fixes it.
 AXES: dict[str, tuple[str | None, ...]] = {
     **dict.fromkeys(("input_ids", "token_type_ids"), ("rows", "length")),
-    **dict.fromkeys(("lengths", "keep", "starts", "newest"), ("rows",)),
+    **dict.fromkeys(("lengths", "keep", "starts", "newest", "forced"), ("rows",)),
+    **dict.fromkeys(("repeated", "banned"), ("rows", "listed")),
     **dict.fromkeys(("confidence", "classifier", "saturation", "softmax"), ("rows",)),
     **dict.fromkeys(("token", "score"), ("rows",)),
     **dict.fromkeys(("logits", "features", "bans", "penalty"), ("rows", None)),
@@ -55,11 +61,11 @@ def shape_of(name: str, declared: Sequence[int], sizes: Sizes) -> tuple[int, ...
 
 
 def row_bucket(rows: int) -> int:
-    return 1 << (rows - 1).bit_length()
+    return ROW_BUCKETS[bisect_left(ROW_BUCKETS, rows)]
 
 
 def length_bucket(length: int) -> int:
-    return 384 if 256 < length <= 384 else max(SHORTEST, row_bucket(length))
+    return 384 if 256 < length <= 384 else max(SHORTEST, 1 << (length - 1).bit_length())
 
 
 @dataclass(frozen=True)
@@ -76,18 +82,30 @@ class Profile:
 
 @dataclass(frozen=True)
 class Shapes:
-    """The shape buckets and profiles of one model."""
+    """The shape buckets and profiles of one policy."""
 
     longest: int  # a length bucket
     new_tokens: int = 0  # as certified; 0 for an encoder
     reads_prompt: bool = False  # a decoder-only model, whose input lies in its cache
+    top: int | None = None  # the most rows; None for a policy from before format 7
+    always_listed: int = 0  # the most tokens that the rules ban without looking at the text
+    fixed_cache: bool = True  # a row always has `capacity` slots, as TensorRT needs
 
     @classmethod
-    def of(cls, info: ModelInfo | GeneratorInfo) -> Self:
+    def of(cls, info: ModelInfo | GeneratorInfo, top: int | None) -> Self:
         longest = length_bucket(info.tokenization.max_length)
         if isinstance(info, ModelInfo):
-            return cls(longest)
-        return cls(longest, info.max_new_tokens, info.start_token is None)
+            return cls(longest, top=top)
+        return cls(longest, info.max_new_tokens, info.start_token is None, top, named(info.rules))
+
+    @property
+    def tiers(self) -> tuple[int, ...]:
+        return tuple(tier for tier in TIERS if tier <= (self.top or GENERATOR_ROWS))
+
+    @property
+    def usual(self) -> int:
+        """The length that buffers are planned for, until a longer input comes."""
+        return min(self.longest, USUAL_LENGTH)
 
     @property
     def room(self) -> int:
@@ -108,11 +126,18 @@ class Shapes:
         new = self.new_tokens if most <= self.new_tokens else self.room
         return -(-(length * self.reads_prompt + new + CATCH_UP) // SPAN_STEP) * SPAN_STEP
 
+    def listed(self, length: int, span: int) -> int:
+        """The most tokens that the rules can name for one row."""
+        return length + span + self.always_listed
+
     def most_rows(self, length: int) -> int:
         limit = TIERS[-1] if self.reads_prompt else MOST_TOKENS // length
-        if self.new_tokens:
-            limit = min(limit, MOST_SLOTS // self.capacity)
-        return max(tier for tier in TIERS if tier <= max(limit, 1))
+        if self.new_tokens and self.top:
+            slots = self.capacity if self.fixed_cache else self.span(length, self.room)
+            limit = min(limit, MOST_SLOTS // slots)
+        elif self.new_tokens:
+            limit = min(limit, EARLIER_SLOTS // self.capacity)
+        return max(tier for tier in self.tiers if tier <= max(limit, 1))
 
     def groups(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]:
         """Positions in `rows`. A batch has one length bucket, so no row changes another's."""
@@ -129,24 +154,63 @@ class Shapes:
         count = row_bucket(max(len(rows), min(least_rows, held)))
         return {"rows": count, "length": length, "held": held}
 
+    def usual_batches(self, batch_size: int, lengths: Iterable[int]) -> list[tuple[int, int]]:
+        """Every pair of buckets, rows and length. The largest is first, so an arena grows once."""
+        pairs = (
+            (rows, length)
+            for length in lengths
+            for rows in ROW_BUCKETS
+            if rows <= row_bucket(min(batch_size, self.most_rows(length)))
+        )
+        return sorted(pairs, key=math.prod, reverse=True)
+
+    def lengths(self, longest: int) -> list[int]:
+        return sorted({length_bucket(n) for n in range(SHORTEST, longest + 1, SHORTEST)})
+
     @property
     def profiles(self) -> list[Profile]:
-        """They hold every size that is served. The first that holds one is meant for it."""
-        lengths = {length_bucket(n) for n in range(SHORTEST, self.longest + 1, SHORTEST)}
+        """They hold every size that is served. The first that holds one is meant for it.
+
+        Scratch memory follows a profile's largest sizes, so each long bucket has its own.
+        """
+        every = self.lengths(self.longest)
+        shared = self.lengths(self.usual) if self.top else every
+        boxes = [
+            (rows, fitting)
+            for rows in self.tiers
+            if (fitting := [n for n in shared if self.most_rows(n) >= rows])
+        ]
+        boxes += [(self.most_rows(n), [n]) for n in every[len(shared) :]]
         chunks = [(1, CATCH_UP), *[(PROMPT_CHUNK, PROMPT_CHUNK)] * self.reads_prompt]
-        found = []
-        for rows in TIERS:
-            if not (fitting := [n for n in lengths if self.most_rows(n) >= rows]):
-                continue
-            length = min(TUNED_LENGTH, max(fitting))
-            for chunk, widest in chunks:
-                ranges = {
-                    "rows": (1, rows, rows),
-                    "length": (SHORTEST, length, max(fitting)),
-                    "held": (1, self.most_rows(length), TIERS[-1]),
-                }
-                if self.new_tokens:
-                    ranges["chunk"] = (1, chunk, widest)
-                    ranges["span"] = (SPAN_STEP, self.span(length, 1), self.capacity)
-                found.append(Profile(*({a: r[i] for a, r in ranges.items()} for i in range(3))))
-        return found
+        return [self._profile(*box, *chunk) for box in boxes for chunk in chunks]
+
+    def largest(self, reach: int) -> list[Sizes]:
+        """The sizes that buffers must hold, for inputs of at most that length bucket."""
+        # A profile lets `held` reach the top at any length, which no batch does.
+        return [
+            {**each.most, "held": self.most_rows(each.most["length"])}
+            for each in self.profiles
+            if each.least["length"] <= reach
+        ]
+
+    def _profile(self, rows: int, lengths: list[int], chunk: int, widest: int) -> Profile:
+        shortest, longest = lengths[0], lengths[-1]
+        length = max(shortest, min(TUNED_LENGTH, longest))
+        ranges = {
+            "rows": (1, rows, rows),
+            "length": (shortest, length, longest),
+            "held": (1, self.most_rows(length), self.tiers[-1]),
+        }
+        if self.new_tokens:
+            most = self.span(longest, self.room) if self.top else self.capacity
+            ranges["chunk"] = (1, chunk, widest)
+            ranges["span"] = (SPAN_STEP, self.span(length, 1), most)
+            if self.top:
+                tuned = self.listed(length, self.span(length, 1))
+                ranges["listed"] = (1, tuned, self.listed(longest, most))
+        return Profile(*({a: r[i] for a, r in ranges.items()} for i in range(3)))
+
+
+def top_rows(info: ModelInfo | GeneratorInfo) -> int:
+    """The most rows of a policy that is calibrated today."""
+    return TIERS[-1] if isinstance(info, ModelInfo) else GENERATOR_ROWS

@@ -12,7 +12,7 @@ from offramp.runtime.errors import OfframpError
 from offramp.runtime.gpu.builder import profiles_for
 from offramp.runtime.gpu.device import Tensor
 from offramp.runtime.gpu.driver import gpu
-from offramp.runtime.gpu.plans import plan_for
+from offramp.runtime.gpu.plans import plan_for, read_kernels, write_kernels
 from offramp.runtime.gpu.shapes import Profile, Shapes, Sizes, stem
 from offramp.runtime.gpu.tensorrt_api import api
 from offramp.runtime.gpu.workspace import CACHES
@@ -33,21 +33,22 @@ def environment() -> dict[str, str]:
     return {"tensorrt": version, "gpu": device.name, "cuda": device.version}
 
 
-def open_plan(bundle: AnyBundle, name: str) -> "Plan":
+def open_plan(bundle: AnyBundle, name: str, shapes: Shapes) -> "Plan":
     environment()  # before a build that could not be used
-    path = plan_for(bundle, name, (bundle.folder / name).read_bytes(), cache_folder())
-    return gpu().call(partial(Plan, path, Shapes.of(bundle.info).profiles))
+    path = plan_for(bundle, name, (bundle.folder / name).read_bytes(), shapes, cache_folder())
+    return gpu().call(partial(Plan, path, shapes.profiles))
 
 
 @cache
 def _runtime() -> Any:
     """It must outlive its engines."""
-    return api().need(api().trt.Runtime(api().logger), "cannot start its runtime")
+    return api().start("Runtime")
 
 
 class Plan:
     def __init__(self, path: Path, profiles: Sequence[Profile]) -> None:
-        trt, need, self._name = api().trt, api().need, path.name
+        trt, need, self._path, self._name = api().trt, api().need, path, path.name
+        self._machine = f"{gpu().name} {gpu().version}"
         api().forget()
         loaded = _runtime().deserialize_cuda_engine(path.read_bytes())
         engine = need(loaded, f"cannot load {path} on the {gpu().name}")
@@ -57,8 +58,10 @@ class Plan:
         weakref.finalize(self, gpu().post, self._owned.clear).atexit = False
         self.inputs: Mapping[str, Tensor] = _tensors(engine, trt.TensorIOMode.INPUT)
         self.outputs: Mapping[str, Tensor] = _tensors(engine, trt.TensorIOMode.OUTPUT)
-        self.scratch: int = engine.device_memory_size_v2
         self._profiles = profiles_for(self.inputs, profiles)
+        self._scratch: list[int] = [
+            engine.get_device_memory_size_for_profile_v2(n) for n in range(len(self._profiles))
+        ]
         for name in (name for name in self.inputs if stem(name) in CACHES):
             shared = engine.get_aliased_input_tensor(f"next_{name}") == name
             need(shared, f"does not update {name} of {self._name} in place")
@@ -75,19 +78,33 @@ class Plan:
             eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             config.dynamic_shapes_kernel_specialization_strategy = eager
             self._owned.append(need(config.create_runtime_cache(), "cannot make a kernel cache"))
+            saved = read_kernels(path, self._machine)
+            if saved and not self._owned[-1].deserialize(saved):
+                log.warning("The saved kernels of %s were refused, and are compiled again", path)
             need(config.set_runtime_cache(self._owned[-1]), "refuses its kernel cache")
+
+    def scratch(self, sizes: Sizes) -> int:
+        return self._scratch[self._profile(sizes)]
+
+    def save_kernels(self) -> None:
+        if api().rtx:
+            kernels = api().need(self._owned[-1].serialize(), "cannot save its kernel cache")
+            write_kernels(self._path, self._machine, bytes(kernels))
+
+    def _profile(self, sizes: Sizes) -> int:
+        holding = (index for index, each in enumerate(self._profiles) if each.holds(sizes))
+        return api().need(next(holding, None), f"has no profile for {self._name} at {dict(sizes)}")
 
     def bind(self, sizes: Sizes, placed: Mapping[str, Tensor], scratch: int) -> Callable[[], None]:
         need, stream, where = api().need, gpu().stream, f"{self._name} at {dict(sizes)}"
         api().forget()
-        holding = (index for index, each in enumerate(self._profiles) if each.holds(sizes))
-        profile = need(next(holding, None), f"has no profile for {where}")
+        profile, size = self._profile(sizes), self.scratch(sizes)
         # A captured graph holds its context's state, so that context serves no other shape.
         engine, config, *_ = self._owned
         context = engine.create_execution_context(config)
         need(context, f"cannot make a context for {where}")
         need(context.set_optimization_profile_async(profile, stream), f"refuses {where}")
-        context.set_device_memory(scratch if self.scratch else 0, self.scratch)
+        context.set_device_memory(scratch if size else 0, size)
         for name in self.inputs:
             need(context.set_input_shape(name, placed[name].shape), f"refuses {name} of {where}")
         for name, tensor in placed.items():

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.gpu.device import Tensor
+from offramp.runtime.gpu.device import BFLOAT16, Tensor
 
 T = TypeVar("T")
 
@@ -47,7 +47,17 @@ class Api:
         return result
 
     def tensor(self, dtype: Any, shape: Iterable[int]) -> Tensor:
-        return Tensor(np.dtype(self.trt.nptype(dtype)), tuple(shape))
+        own = BFLOAT16 if dtype == self.trt.DataType.BF16 else np.dtype(self.trt.nptype(dtype))
+        return Tensor(own, tuple(shape))
+
+    def start(self, part: str) -> Any:
+        """A `Builder` or a `Runtime`. Where CUDA does not start, their bindings raise TypeError."""
+        try:
+            made = getattr(self.trt, part)(self.logger)
+        except TypeError:
+            made = None
+        cause = "CUDA did not start, as happens with a driver that is too old for this build"
+        return self.need(made, f"cannot make its {part.lower()}; {cause}")
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The buffers of one chain of programs, planned and allocated once, and the runs bound to them.
+"""The buffers of one chain of programs, planned ahead, and the runs bound to them.
 
 States and caches stay on the device. Every other input of a run goes up in one copy, and every
 other output comes back in one.
@@ -34,8 +34,8 @@ def plan(programs: Iterable[Program], largest: Sequence[Sizes]) -> dict[str, int
     """Bytes by buffer. Programs run one after another, so they share all of them."""
     needs = {"scratch": 0, "inbox": 0, "outbox": 0}
     for program in programs:
-        needs["scratch"] = max(needs["scratch"], program.scratch)
         for sizes in largest:
+            needs["scratch"] = max(needs["scratch"], program.scratch(sizes))
             for box, tensors in (("inbox", program.inputs), ("outbox", program.outputs)):
                 shaped = _shaped(tensors, sizes)
                 needs[box] = max(needs[box], _offsets(_crossing(shaped))[1])
@@ -70,16 +70,27 @@ class Workspace:
     """The device buffers that a chain's programs share. Use it only on the device's thread."""
 
     def __init__(
-        self, device: Device, programs: Mapping[str, Program], needs: Mapping[str, int]
+        self,
+        device: Device,
+        programs: Mapping[str, Program],
+        needs: Mapping[str, int],
+        reach: int = 0,
     ) -> None:
-        self.device, self._programs = device, dict(programs)
+        """`reach` is the longest length bucket that `needs` allows for."""
+        self.device, self._programs, self.reach = device, dict(programs), reach
         offsets, total = _offsets(needs)
         base = device.allocate(total)
         self.addresses = {name: base + offset for name, offset in offsets.items()}
-        self._host = {box: np.zeros(needs[box], np.uint8) for box in ("inbox", "outbox")}
+        self._host = {box: np.zeros(needs.get(box, 0), np.uint8) for box in ("inbox", "outbox")}
         self._runs: dict[tuple[object, ...], _Run] = {}
-        release = partial(_release, device, base, self._runs, self._programs)
-        weakref.finalize(self, device.post, release).atexit = False
+        self._release = partial(_release, device, base, self._runs, self._programs)
+        self._finalizer = weakref.finalize(self, device.post, self._release)
+        self._finalizer.atexit = False
+
+    def close(self) -> None:
+        """Give its memory back now, before a larger one takes its place."""
+        if self._finalizer.detach():
+            self._release()
 
     def run(
         self, graph: str, sizes: Sizes, feed: Mapping[str, Array], swapped: bool = False

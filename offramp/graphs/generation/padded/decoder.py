@@ -33,8 +33,14 @@ def _self_attention(
     slots, places, bias = g.add_input("slots"), g.cast(positions(g), "int32"), None
     if stack.distances is not None:  # in an encoder-decoder, all rows are at one position
         bias = blocks.distance_bias(g, stack, slots, g.op("Gather", places, g.constant(0)))
+    # Heads that share a key become further queries of one head, so no key is copied for each.
+    if (group := stack.num_heads // stack.kv_heads) > 1:
+        query = g.op("Reshape", query, g.constant([0, stack.kv_heads, -1, stack.head_size]))
+        places = g.op("Concat", *[places] * group, axis=1)
     visible = g.op("LessOrEqual", slots, g.unsqueeze(places, 1, 3))
-    context = g.attend_heads(query, key, value, spec.scale, visible, bias, heads[:2])
+    context = g.attend_heads(query, key, value, spec.scale, visible, bias)
+    if group > 1:
+        context = g.op("Reshape", context, g.constant([0, stack.num_heads, -1, stack.head_size]))
     return _add(g, x, context, stack, spec)
 
 

@@ -1,10 +1,11 @@
 """A decoder's whole graphs, as in `offramp.graphs.generation.stages`. They have no screen."""
 
+import math
 from collections.abc import Collection
 
 from offramp.graphs.generation.padded import blocks, decoder
 from offramp.graphs.generation.spec import Exit, GeneratorSpec, Vocabulary
-from offramp.graphs.generation.vocabulary import Choosing, output_gap, ruled
+from offramp.graphs.generation.vocabulary import Choosing, output_gap
 from offramp.graphs.layouts.padded import Dialect, PaddedGraph
 from offramp.runtime.generation.schema import Rules
 
@@ -97,7 +98,7 @@ def _choose(g: PaddedGraph, features: str, spec: Vocabulary, rules: Rules, gap: 
     scores = g.upcast(g.op("Gemm", narrow, g.like(narrow, spec.weight), transB=1))
     if spec.bias is not None:
         scores = g.op("Add", scores, g.weight(spec.bias))
-    scores = ruled(g, scores, rules, spec.weight.shape[0], lambda whole: whole)
+    scores = _ruled(g, scores, rules, spec.weight.shape[0])
     token = g.op("ArgMax", scores, axis=1)
     g.add_output("token", g.op("Reshape", token, g.constant([-1])))
     # A GPU's maximum may pass over NaN. This is 0 where the features are finite, and else NaN.
@@ -106,6 +107,31 @@ def _choose(g: PaddedGraph, features: str, spec: Vocabulary, rules: Rules, gap: 
     g.add_output("score", g.op("Add", best, g.op("Sub", total, total)))
     if gap:
         output_gap(g, scores)
+
+
+def _ruled(g: PaddedGraph, scores: str, rules: Rules, size: int) -> str:
+    """The rules come as `rules.lists`, whose spare places name a column that is added here."""
+    if not (rules.penalizes or rules.bans):
+        return scores
+
+    def at(x: str, tokens: str) -> str:
+        return g.op("GatherElements", x, tokens, axis=1)
+
+    def with_values(x: str, tokens: str, values: str) -> str:
+        return g.op("ScatterElements", x, tokens, values, axis=1)
+
+    x = g.op("Concat", scores, g.op("Gather", scores, g.constant([0]), axis=1), axis=1)
+    zero, never = g.like(x, 0.0), g.like(x, -math.inf)
+    if rules.penalizes:
+        own, penalty = at(x, repeated := g.add_input("repeated")), rules.repetition_penalty
+        lower, higher = (g.op(kind, own, g.like(x, penalty)) for kind in ("Mul", "Div"))
+        x = with_values(x, repeated, g.op("Where", g.op("Less", own, zero), lower, higher))
+    if rules.bans:
+        banned, forced = g.add_input("banned"), g.unsqueeze(g.add_input("forced"), 1)
+        others = g.op("Where", g.op("Equal", forced, g.like(forced, size)), zero, never)
+        allowed = with_values(g.op("Add", x, others), banned, g.op("Add", at(x, banned), never))
+        x = with_values(allowed, forced, at(x, forced))
+    return g.op("Slice", x, g.constant([0]), g.constant([size]), g.constant([1]))
 
 
 def _sum(g: PaddedGraph, x: str) -> str:

@@ -1,0 +1,1 @@
+"""`offramp doctor`: what this machine has, and whether each backend computes correctly on it."""
