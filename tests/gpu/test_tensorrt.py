@@ -24,7 +24,8 @@ from offramp.runtime.bundle import open_bundle
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.gpu import plans
 from offramp.runtime.gpu.builder import Build
-from offramp.runtime.gpu.shapes import Shapes
+from offramp.runtime.gpu.device import BFLOAT16
+from offramp.runtime.gpu.shapes import TIERS, Shapes, top_rows
 from offramp.runtime.gpu.tensorrt_api import api
 from offramp.runtime.loop import ALWAYS
 from tests import tiny, tiny_tasks
@@ -39,8 +40,12 @@ def builder():
         pytest.skip(str(error))
 
 
+def shapes_of(bundle):
+    return Shapes.of(bundle.info, top_rows(bundle.info))
+
+
 def configured(bundle, graph, profiles=None):
-    return Build(graph, bundle.folder / "graph.onnx", profiles or Shapes.of(bundle.info).profiles)
+    return Build(graph, bundle.folder / "graph.onnx", profiles or shapes_of(bundle).profiles)
 
 
 def tensors(network):
@@ -52,6 +57,7 @@ def tensors(network):
 def declared(values):
     def tensor(value):
         dtype = onnx.helper.tensor_dtype_to_np_dtype(value.elem_type)
+        dtype = BFLOAT16 if dtype.name == "bfloat16" else dtype
         return dtype, tuple(size.dim_value or -1 for size in value.shape.dim), 0
 
     return {value.name: tensor(value.type.tensor_type) for value in values}
@@ -65,9 +71,7 @@ def built(bundle, graph, every_profile=False):
     job, model = configured(bundle, graph), onnx.load_from_string(graph).graph
     assert tensors(job.network) == [declared(model.input), declared(model.output)]
     assert job.config.num_optimization_profiles == len(job.profiles) >= 3
-    widest = (
-        job if every_profile else configured(bundle, graph, Shapes.of(bundle.info).profiles[-1:])
-    )
+    widest = job if every_profile else configured(bundle, graph, shapes_of(bundle).profiles[-1:])
     assert len(widest.run()) > 1000
     return job
 
@@ -89,7 +93,7 @@ def test_every_layer_and_head_of_an_encoder_builds(family, tmp_path):
         assert first[1]["next_hidden"] == second[0]["hidden"] == (dtype, (-1, -1, 32), 0)
         assert (list(head[1]), list(last[1])) == (["logits", "confidence"], ["logits"])
         boxes = [list(map(tuple, p.get_shape("input_ids"))) for p in jobs[0].profiles]
-        assert boxes == [[(1, 32), (rows, 64), (rows, 64)] for rows in (1, 8, 32)]
+        assert boxes == [[(1, 32), (rows, 64), (rows, 64)] for rows in TIERS]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +131,7 @@ def test_every_layer_and_head_of_a_generator_builds(family, precision, plain):
     }
     assert jobs.keys() >= {"layer_01", "layer_02", "layer_04", "head_01", "vocabulary"}
     inputs, outputs = tensors(jobs["layer_02"].network)
-    shape = (-1, bundle.info.kv_heads, Shapes.of(bundle.info).capacity, bundle.info.head_size)
+    shape = (-1, bundle.info.kv_heads, shapes_of(bundle).capacity, bundle.info.head_size)
     assert inputs["key_2"] == outputs["next_key_2"] == (precision.replace("fp", "float"), shape, 0)
     network = jobs["layer_02"].network
     kinds = [network.get_layer(i).type.name for i in range(network.num_layers)]
@@ -147,7 +151,8 @@ def test_a_generators_merged_stages_build(variant, exported, copied):
 def test_a_pruned_stage_and_a_static_cut_build(pruned, copied):
     bundle = with_float_levels(open_bundle(copied(pruned("classification").bundle)))
     plan = Plan("fp16", weights=next(iter(bundle.info.pruned))).with_exits({1: ALWAYS})
-    first, _ = workbench.Workbench(bundle, Settings(backend="tensorrt")).policy(plan).graphs
+    first, _, gather = workbench.Workbench(bundle, Settings(backend="tensorrt")).policy(plan).graphs
+    built(bundle, (bundle.folder / gather).read_bytes())
     job = built(bundle, (bundle.folder / first).read_bytes(), True)
     assert list(tensors(job.network)[1]) == ["next_hidden", "logits", "confidence"]
 
@@ -174,11 +179,35 @@ def test_a_failure_becomes_an_error_with_tensorrts_own_words(small):
         configured(bundle, graph.replace(b"Tanh", b"Tinh"))
     with pytest.raises(OfframpError, match=r"cannot parse graph\.onnx: .*wrights"):
         configured(bundle, graph.replace(b"weights.fp32", b"wrights.fp32"))
-    (profile, *_) = Shapes.of(bundle.info).profiles
+    (profile, *_) = shapes_of(bundle).profiles
     with pytest.raises(OfframpError, match="profile"):
         configured(bundle, graph, [replace(profile, least=profile.most, most=profile.least)]).run(
             b""
         )
+
+
+def test_a_failed_start_of_cuda_is_named(small, monkeypatch):
+    def refuse(logger):
+        logger.log(api().trt.ILogger.Severity.ERROR, "CUDA initialization failure with error: 35")
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+    monkeypatch.setattr(api().trt, "Builder", refuse)
+    with pytest.raises(OfframpError, match=r"driver that is too old.*error: 35"):
+        configured(*small)
+
+
+def test_saved_kernels_are_for_one_plan_and_machine_and_never_damaged(tmp_path, caplog):
+    plan = tmp_path / "stage.fp16.key.digest.plan"
+    for kernels in (b"few", b"more"):
+        plans.write_kernels(plan, "a GPU", kernels)
+    (file,) = tmp_path.iterdir()
+    assert plans.read_kernels(plan, "a GPU") == b"more"
+    assert plans.read_kernels(plan, "another") is None
+    assert plans.read_kernels(plan.with_stem("other"), "a GPU") is None
+    file.write_bytes(b"mare")
+    assert plans.read_kernels(plan, "a GPU") is None
+    plans.write_kernels(tmp_path / "absent" / plan.name, "a GPU", b"few")
+    assert "not saved" in caplog.text
 
 
 def test_a_plan_is_reused_only_for_what_it_was_built_from(small, tmp_path, monkeypatch, caplog):
@@ -187,7 +216,9 @@ def test_a_plan_is_reused_only_for_what_it_was_built_from(small, tmp_path, monke
 
     def builds(bundle, graph):
         caplog.clear()
-        assert plans.plan_for(bundle, "head.onnx", graph, folder).is_file()
+        assert plans.plan_for(
+            bundle, "head.onnx", graph, Shapes.of(bundle.info, 8), folder
+        ).is_file()
         return "Building" in caplog.text
 
     assert builds(bundle, graph)
@@ -223,9 +254,18 @@ def test_a_timing_cache_is_kept_and_a_damaged_one_replaced(small, tmp_path):
 def test_build_makes_every_layer_and_head_of_any_released_bundle(command, tmp_path):
     root = shutil.copytree("tests/formats/1/bundle", tmp_path / "bundle")
     before, layers = sorted(root.rglob("*")), open_bundle(root).info.num_layers
-    done = command("build", root, "--backend", "tensorrt", "--cache-dir", tmp_path / "plans")
+    done = command(
+        "build",
+        root,
+        "--backend",
+        "tensorrt",
+        "--cache-dir",
+        tmp_path / "plans",
+        "--precision",
+        "int8",
+    )
     assert set(done.stdout.split()) == set(map(str, (tmp_path / "plans").glob("*.plan")))
-    assert len(done.stdout.split()) == 2 * 2 * layers
+    assert len(done.stdout.split()) == 2 * layers
     assert "OFFRAMP_CACHE_DIR" in done.stderr
     assert sorted(root.rglob("*")) == before
 
@@ -236,8 +276,8 @@ def test_build_makes_the_stages_that_are_served(classifier, bundle, tmp_path, mo
         patch.setattr("offramp.calibrate.levers.exits.SHORTLISTED", (0.3,))
         found = calibrate(bundle, classifier.data, None, {}, backend="tensorrt", precision="fp16")
     names = [path.name for path in build(bundle, cache_dir=tmp_path / "plans")]
-    assert len(names) == len(found.exits) + 1 > 1
-    assert all(name.startswith("stage_") for name in names)
+    assert len(names) == len(found.exits) + 2 > 2
+    assert [name[:6] for name in names] == ["stage_"] * (len(names) - 1) + ["gather"]
     with pytest.raises(OfframpError, match="certified in fp16"):
         list(build(bundle, cache_dir=tmp_path / "plans", precision="fp32"))
     with pytest.raises(OfframpError, match="inside the bundle"):

@@ -5,19 +5,43 @@ then only replayed, and how much memory is held.
 """
 
 import ctypes
+import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
-from tests.gpu.shaped import ENCODERS, encoder_graph
 
+from offramp.calibrate.encoder import workbench
+from offramp.calibrate.float_levels import with_float_levels
+from offramp.calibrate.generation.workbench import Workbench
+from offramp.calibrate.gpu_graphs import with_references
+from offramp.calibrate.plan import Plan
+from offramp.calibrate.settings import Settings
 from offramp.cli.commands import cli
+from offramp.runtime.bundle import GeneratorBundle, open_bundle
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.gpu.driver import gpu
+from offramp.runtime.inputs import Text
+from offramp.runtime.loop import NEVER
+from offramp.runtime.schema import UNPRUNED
 from tests.test_project import ROOT
 
 LIBRARY = ctypes.CDLL("libcuda.so.1")
+PRECISIONS = ("fp32", "fp16", "bf16")
+BUNDLES = (
+    "1",
+    "2",
+    "3-answers",
+    "3-ranking",
+    "3-entities",
+    "4-images",
+    "5-chat",
+    "6-drafts",
+    "6-pruned",
+    "7-embedding",
+)
 
 
 def count(name):
@@ -54,9 +78,9 @@ def test_the_doctor_is_not_fooled():
     assert (done.exit_code, done.stdout.count("FAILED parity")) == (1, 3)
 
 
-def only_replays(warm_up, serve):
+def only_replays(runner, serve):
     captures = count("captures")
-    warm_up()
+    runner.warm_up(4)
     assert count("captures") > captures
     before = count("captures"), count("used"), count("replays")
     serve()
@@ -64,10 +88,36 @@ def only_replays(warm_up, serve):
     assert count("replays") > before[2]
 
 
-@pytest.mark.parametrize("name", ENCODERS)
-def test_an_encoder_is_captured(name, tmp_path):
-    for precision in ("fp32", "fp16", "bf16"):
-        replayed(*encoder_graph(name, tmp_path, "fused", precision))
+@pytest.mark.parametrize("name", BUNDLES)
+def test_every_shape_is_captured_once(name, tmp_path):
+    bundle = open_bundle(shutil.copytree(ROOT / "tests/formats" / name / "bundle", tmp_path / "b"))
+    if isinstance(bundle, GeneratorBundle):
+        return generator_only_replays(bundle)
+    bundle = with_float_levels(with_references(bundle))
+    bench = workbench.Workbench(bundle, Settings(backend="cuda").for_task(bundle.info.task))
+    (row,) = bench.task.encode(
+        bench.task.canary(Text("kan", "lon" if bundle.info.pairs else None))
+    ).rows
+    for precision in PRECISIONS:
+        plan = Plan(precision, weights=[UNPRUNED, *bundle.info.pruned][-1])
+        chain = bench.load(bench.policy(plan.with_exits({1: NEVER} if bench.task.exits else {})))
+        only_replays(chain.runner, partial(chain.run, [row] * 11, 4))
+
+
+@pytest.mark.parametrize("variant", ["bart", "gpt2"])
+def test_the_other_generators_and_the_rules_are_too(variant, exported):
+    rules = {"repetition_penalty": 1.2, "no_repeat_ngram_size": 2}
+    made = exported(variant, checkpoint={"generation": rules}, precision="fp32")
+    generator_only_replays(open_bundle(made.bundle))
+
+
+def generator_only_replays(bundle):
+    bench = Workbench(with_references(bundle), Settings(backend="cuda"))
+    rows = [bench.prompter.encode(Text("kan"))] * 5
+    for precision in PRECISIONS:
+        plan = Plan(precision, encoder_precision=precision).with_exits({1: NEVER}, "softmax")
+        decoder = bench.load(bench.policy(plan))
+        only_replays(decoder.runner, partial(decoder.run, rows, 4, bench.info.max_new_tokens))
 
 
 @pytest.mark.parametrize(("case", "gigabytes"), [("calibrating", 6), ("serving", 2), ("llama", 6)])
