@@ -14,7 +14,7 @@ from offramp import api
 from offramp.calibrate.encoder.backbones import plan_of
 from offramp.runtime.bundle import open_bundle
 
-THRESHOLDS = {"sst2": {"NEGATIVE": 0.99}, "toxic": {"toxic": 0.05, "insult": 0.002}}
+THRESHOLDS = {"sst2": {"NEGATIVE": 0.99}, "moderation": {"toxic": 0.05, "insult": 0.002}}
 LOADS = 5
 TIMED_LOAD = """
 import sys, time

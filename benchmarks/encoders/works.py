@@ -109,6 +109,15 @@ TASKS = {
         raced=128,
         file="wmt_en_fr.heldout",
     ),
+    "moderation": Task(  # `toxic` with exits as its main lever, for `decisions.thresholds`
+        "Comments",
+        "unitary/toxic-bert",
+        (0.02,),
+        (0, 500, 1500),
+        650,
+        flags=("--without", "pruning"),
+        file="wmt_en_fr.heldout",
+    ),
     "zero_shot": Task(
         "AG News, zero-shot",
         "cross-encoder/nli-MiniLM2-L6-H768",

@@ -36,14 +36,8 @@ TASKS = {
     "pruned": Task(
         "google-t5/t5-small",
         (
-            "--tolerance",
-            0.1,
-            "--prefix",
-            "translate English to German: ",
-            "--without",
-            "exits",
-            "--without",
-            "drafts",
+            *("--tolerance", 0.1, "--prefix", "translate English to German: "),
+            *("--without", "exits", "--without", "drafts"),
         ),
         ("wmt_en_de.train", 0, 1200),
         ("wmt_en_de.heldout", 0, 200),

@@ -93,7 +93,8 @@ def _repacked(bundle: AnyBundle, name: str, weights: WeightStore) -> bytes:
             path = bundle.path(place["location"].value)
             if not 0 <= offset <= offset + length <= path.stat().st_size:
                 raise OfframpError(f"damaged bundle: {name} reads past the end of {path}")
-            moved = weights.add(np.fromfile(path, np.uint8, length, offset=offset))
+            content = np.fromfile(path, np.uint8, length, offset=offset)
+            moved = weights.add(content.reshape(*tensor.dims, -1))
             place["location"].value, place["offset"].value = moved.file, str(moved.offset)
     return bytes(model.SerializeToString())
 

@@ -1,6 +1,6 @@
 """An encoder's int8 spec, fitted to its states on the user's rows.
 
-Embeddings, norms and the classifier stay shared, in fp32.
+The table of words is in fp16. Other embeddings, norms and the classifier stay shared, in fp32.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ import torch
 
 from offramp import store
 from offramp.export.rounding import Steps, plain, rounded, smoothed
-from offramp.graphs.spec import EncoderSpec, Layer, Linear, with_maps
+from offramp.graphs.spec import Embedding, EncoderSpec, Layer, Linear, with_maps
 from offramp.graphs.stages import tapped_graph
 from offramp.graphs.weights import WeightStore, read_weight
 from offramp.progress import bar
@@ -25,6 +25,7 @@ from offramp.runtime.tokenizer import Tokens
 
 SAMPLE_TOKENS = 6_000
 BATCH_SIZE = 64
+FP16_MAX = 65_504
 
 
 # After a norm, a few channels are many times the size of the others. After an activation, large
@@ -64,7 +65,15 @@ def fit_int8(spec: EncoderSpec, folder: Path, rows: Iterable[Tokens], threads: i
                     )
                     maps |= zip(operand.readers, found, strict=True)
             progress.update()
-    return with_maps(spec, maps.__getitem__)
+    halved = spec.model_copy(update={"embedding": _halved(spec.embedding, folder, weights)})
+    return with_maps(halved, maps.__getitem__)
+
+
+def _halved(spec: Embedding, folder: Path, weights: WeightStore) -> Embedding:
+    """In fp32, the table would be most of what a slim copy holds."""
+    if not spec.words or np.abs(words := read_weight(folder, spec.words)).max() > FP16_MAX:
+        return spec
+    return spec.model_copy(update={"words": weights.add(words, "float16")})
 
 
 def passing_engine(folder: Path, graph: bytes, threads: int) -> CpuEngine:

@@ -14,7 +14,9 @@ def embed(g: Layout, spec: Embedding) -> str:
         x = g.embed_patches(pixels, spec.patches)
     else:
         assert spec.words is not None
-        x = g.op("Gather", g.downcast(g.weight(spec.words)), g.add_input("input_ids"))
+        words = g.weight(spec.words)
+        words = g.downcast(words) if spec.words.dtype == "float32" else words  # never a wider copy
+        x = g.downcast(g.op("Gather", words, g.add_input("input_ids")))
     if spec.types is not None:
         x = g.op("Add", x, g.op("Gather", g.like(x, spec.types), g.add_input("token_type_ids")))
     if spec.positions is not None:

@@ -20,7 +20,7 @@ class Weight(Document):
     file: FileName
     offset: int = Field(ge=0, lt=2**48)
     shape: tuple[Large, ...] = Field(min_length=1)
-    dtype: Literal["float32", "int8", "uint8"]
+    dtype: Literal["float32", "float16", "int8", "uint8"]
 
 
 class Linear(Document):

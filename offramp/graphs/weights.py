@@ -23,8 +23,8 @@ class WeightStore:
         self._number = self._offset = 0
         self._stored: dict[tuple[bytes, tuple[int, ...], str], Weight] = {}
 
-    def add(self, array: Array) -> Weight:
-        dtype: Any = array.dtype.name if array.itemsize == 1 else "float32"
+    def add(self, array: Array, floats: str = "float32") -> Weight:
+        dtype: Any = array.dtype.name if array.itemsize == 1 else floats
         array = np.ascontiguousarray(array, np.dtype(dtype).newbyteorder("<"))
         key = (hashlib.sha256(array.data).digest(), array.shape, dtype)
         if key not in self._stored:

@@ -69,6 +69,15 @@ def test_it_replaces_a_slim_copy_and_nothing_else(bundle, tmp_path):
     assert answers(bundle) == answers(slim) == before
 
 
+def test_a_table_of_real_size_is_copied_in_half_precision(tmp_path):
+    words = 300_000
+    source = tiny.checkpoint(tmp_path / "model", vocab_size=words, num_hidden_layers=2)
+    api.export(source, tmp_path / "whole", tiny.texts(100), tolerance=0.3, precision="int8")
+    api.slim(tmp_path / "whole", slim := tmp_path / "slim")
+    assert 2**24 < words * 32 * 2 < open_bundle(slim).size < words * 32 * 3
+    assert answers(slim) == answers(tmp_path / "whole")
+
+
 def test_its_weights_are_checked_at_load(classifier, tmp_path):
     api.slim(classifier.bundle, tmp_path)
     (file,) = tmp_path.glob("*/weights.*")

@@ -62,7 +62,7 @@ def refit(
             layers.append(layer)
             twin.forget()
             progress.update()
-    return backbone.spec.model_copy(update={"layers": tuple(layers)})
+    return backbone.specs.get("int8", backbone.spec).model_copy(update={"layers": tuple(layers)})
 
 
 def _narrowed(
