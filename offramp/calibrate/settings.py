@@ -134,10 +134,7 @@ class Settings:
         """Refuse what does not apply to `task`."""
         if generation := task == "generation":
             require_generation(self.backend)
-        backend = BACKENDS[self.backend]
-        if self.precision != "auto" and not backend.runs(self.precision, generation):
-            cause = "on this GPU" if self.precision == SPARE else "for generators"
-            raise OfframpError(f"the {self.backend} backend has no {self.precision} {cause}")
+        self._check_precision(generation)
         facts: type[Task] = Task if generation else TASKS[task]
         regresses = facts.objective == "regression"
         if self.measure is not None:
@@ -176,6 +173,11 @@ class Settings:
         if regresses and self.conditional:
             raise OfframpError("--conditional bounds accuracy, which a regression does not have")
         return replace(filled, generation=generation, graded=graded and not generation)
+
+    def _check_precision(self, generation: bool) -> None:
+        if self.precision != "auto" and not BACKENDS[self.backend].runs(self.precision, generation):
+            cause = "on this GPU" if self.precision == SPARE else "for generators"
+            raise OfframpError(f"the {self.backend} backend has no {self.precision} {cause}")
 
     def _check_scores(self, task: str, facts: type[Task]) -> None:
         if self.thresholds and not facts.scored:

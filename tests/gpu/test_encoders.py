@@ -45,10 +45,14 @@ def rows(benches):
 
 @pytest.fixture(scope="module")
 def exits(benches, rows):
-    """Each lets about a third of the rows go, and lies in the widest gap between two of them."""
+    return exits_that_keep(100, benches, rows)
+
+
+def exits_that_keep(count, benches, rows):
+    """Each keeps about so many of the rows, and lies in the widest gap between two of them."""
     thresholds = {}
     for depth, head in enumerate(benches[1].every_head(Plan("fp32")).trace(rows, 32)[:-1], 1):
-        near = np.sort(head["confidence"])[80:120]
+        near = np.sort(head["confidence"])[count - 20 : count + 20]
         at = np.diff(near).argmax()
         thresholds[depth] = float(near[at : at + 2].mean())
     return thresholds
@@ -92,7 +96,8 @@ def joins(monkeypatch):
 
 
 @pytest.mark.parametrize("batch_size", [4, 16, 256])
-def test_survivors_join_and_answer_as_single_rows_do(benches, rows, exits, joins, batch_size):
+def test_survivors_join_and_answer_as_single_rows_do(benches, rows, joins, batch_size):
+    exits = exits_that_keep(50, benches, rows)
     chain = benches[0].load(benches[0].policy(Plan("fp32").with_exits(exits)))
     copies = 6 if batch_size > len(rows) else 1
     alone, together = chain.run(rows, 1), chain.run(rows * copies, batch_size)

@@ -131,17 +131,17 @@ def test_no_shape_is_new_after_the_warm_up(variant, plain, benches_of, binds, mo
     assert len(binds) == count
 
 
-@on_one_host
 def test_the_cache_grows_for_a_long_prompt(backend, plain, monkeypatch):
     monkeypatch.setattr("offramp.runtime.gpu.shapes.USUAL_LENGTH", 32)
     bundle, device = plain("llama").bundle, BACKENDS[backend].device()
     ours, theirs = (offramp.load(bundle, backend=b, full=True) for b in (backend, "cpu"))
     free = []
-    for texts in (["kan", "lon"], [" ".join(tiny.WORDS * 4)[:280]] * 2, ["kan", "lon"]):
+    for texts in (["kan", "lon"], [" ".join(tiny.WORDS * 4)] * 2, ["kan", "lon"]):
         assert ours.generate(texts) == theirs.generate(texts)
         gc.collect()
         free.append(device.free_bytes())
-    assert free[0] > free[1] == free[2]
+    assert free[1] == free[2]
+    assert free[0] > free[1] or BACKENDS[backend].lowering == "plain"  # whose cache is fixed
 
 
 @on_one_host

@@ -197,12 +197,13 @@ class PaddedSeats:
 
     def _spread(self, seats: list[int], rules: dict[str, Array]) -> dict[str, Array]:
         """Rules for some seats, as rules for all."""
-        spread, rows = {}, len(self._seats)
+        spread, rows = dict[str, Array](), len(self._seats)
         for name, values in rules.items():
             if name in _NEUTRAL:
                 spread[name] = np.full((rows, values.shape[1]), _NEUTRAL[name], np.float32)
             else:
                 shape = shape_of(name, [-1] * values.ndim, self._sizes)
                 spread[name] = np.full(shape, self._info.vocabulary_size, np.int32)
-            spread[name][seats, *map(slice, values.shape[1:])] = values
+            used = spread[name][:, : values.shape[1]] if values.ndim > 1 else spread[name]
+            used[seats] = values
         return spread

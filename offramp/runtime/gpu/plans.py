@@ -62,7 +62,7 @@ def build_with_timings(job: Build, timings: Path) -> memoryview:
 def read_kernels(plan: Path, machine: str) -> bytes | None:
     """Those that TensorRT-RTX has compiled for that plan, on such a GPU and driver."""
     found = _intact(plan.parent, _kernels_name(plan, machine, "*"))
-    return found and found.read_bytes()
+    return found.read_bytes() if found else None
 
 
 def write_kernels(plan: Path, machine: str, kernels: bytes) -> None:

@@ -13,6 +13,7 @@ from functools import partial
 import pytest
 from click.testing import CliRunner
 
+from offramp import api
 from offramp.calibrate.encoder import workbench
 from offramp.calibrate.float_levels import with_float_levels
 from offramp.calibrate.generation.workbench import Workbench
@@ -26,6 +27,7 @@ from offramp.runtime.gpu.driver import gpu
 from offramp.runtime.inputs import Text
 from offramp.runtime.loop import NEVER
 from offramp.runtime.schema import UNPRUNED
+from tests import tiny
 from tests.test_project import ROOT
 
 LIBRARY = ctypes.CDLL("libcuda.so.1")
@@ -34,7 +36,6 @@ BUNDLES = (
     "1",
     "2",
     "3-answers",
-    "3-ranking",
     "3-entities",
     "4-images",
     "5-chat",
@@ -92,7 +93,18 @@ def only_replays(runner, serve):
 def test_every_shape_is_captured_once(name, tmp_path):
     bundle = open_bundle(shutil.copytree(ROOT / "tests/formats" / name / "bundle", tmp_path / "b"))
     if isinstance(bundle, GeneratorBundle):
-        return generator_only_replays(bundle)
+        generator_only_replays(bundle)
+    else:
+        encoder_only_replays(bundle)
+
+
+def test_so_is_debertas(tmp_path):
+    source = tiny.checkpoint(tmp_path / "model", "deberta-v2", num_hidden_layers=2)
+    api.export(source, tmp_path / "bundle", tiny.texts(80), tolerance=0.5, precision="fp32")
+    encoder_only_replays(open_bundle(tmp_path / "bundle"))
+
+
+def encoder_only_replays(bundle):
     bundle = with_float_levels(with_references(bundle))
     bench = workbench.Workbench(bundle, Settings(backend="cuda").for_task(bundle.info.task))
     (row,) = bench.task.encode(

@@ -184,15 +184,6 @@ int cublasCreate_v2(void **handle) { *handle = HANDLE(void *); return 0; }
 int cublasLtCreate(void **handle) { *handle = HANDLE(void *); return 0; }
 int cudnnCreate(void **handle) { *handle = HANDLE(void *); return 0; }
 size_t cudnnGetVersion(void) { return 91000; }
-int cudnnBackendCreateDescriptor(int kind, void **made) { *made = HANDLE(void *); return 0; }
-
-/* A convolution has one engine to choose from, with no notes and no workspace. */
-int cudnnBackendGetAttribute(void *of, int name, int type, long asked, long *count, long *values) {
-    enum { INT64 = 3, DESCRIPTOR = 15 };
-    if (count) *count = type == DESCRIPTOR || type == INT64;
-    if (asked && type == INT64) *values = 0;
-    return 0;
-}
 
 /* The driver's functions that offramp calls. cuda-bindings finds them through the first. */
 
