@@ -14,7 +14,8 @@ from offramp import api
 from offramp.calibrate.encoder.backbones import plan_of
 from offramp.runtime.bundle import open_bundle
 
-THRESHOLDS = {"sst2": {"NEGATIVE": 0.99}, "moderation": {"toxic": 0.05, "insult": 0.002}}
+# The comments are mild, so theirs are low: about 5% and 3% of the fit rows pass.
+THRESHOLDS = {"sst2": {"NEGATIVE": 0.99}, "moderation": {"toxic": 0.1, "insult": 0.01}}
 LOADS = 5
 TIMED_LOAD = """
 import sys, time
