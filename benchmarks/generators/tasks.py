@@ -72,12 +72,22 @@ TASKS = {
         "google-t5/t5-small",
         (
             *("--tolerance", 0.25, "--prefix", "summarize: ", "--max-new-tokens", 128),
+            *("--finetune-minutes", 10, "--without", "exits", "--without", "drafts"),
+        ),
+        ("cnn_dm", 0, 500),
+        ("cnn_dm", 600, None),
+        ("cnn_dm", 500, 540),
+        scripts=(("measures",),),  # it tests the exits itself
+    ),
+    "calm-hour": Task(
+        "google-t5/t5-small",
+        (
+            *("--tolerance", 0.25, "--prefix", "summarize: ", "--max-new-tokens", 128),
             *("--finetune-minutes", 60),
         ),
         ("cnn_dm", 0, 500),
         ("cnn_dm", 600, None),
         ("cnn_dm", 500, 600),
-        scripts=(("measures",),),
         starts=6,
     ),
     "deep": Task(  # a frozen decoder of 12 layers
@@ -86,9 +96,9 @@ TASKS = {
             *("--tolerance", 0.25, "--prefix", "translate English to German: "),
             *("--max-new-tokens", 48, "--without", "drafts"),
         ),
-        ("wmt_en_de.train", 0, 400),
+        ("wmt_en_de.train", 0, 300),
         ("wmt_en_de.heldout", 0, 64),
-        ("wmt_en_de.train", 400, 500),
+        ("wmt_en_de.train", 400, 464),
     ),
     "answers": Task(
         "google/flan-t5-small",

@@ -107,7 +107,8 @@ def write_generator(
         fitted = fit_int8(tuned, reading, folder, small, fitted)
     spec_files = _store(specs, exits, folder, lambda x, p: quantize(x, p, folder, small, fitted[p]))
     for precision, maps in narrow.items():
-        pruned = quantize(spec, precision, folder, small, {**fitted[precision], **maps})
+        both = dict([*fitted[precision].items(), *maps.items()])
+        pruned = quantize(spec, precision, folder, small, both)
         name = f"{PRUNED}.{precision}"
         spec_files[name] = store.put(folder, f"spec.{name}.json", pruned)
     info = info.model_copy(update={"parity_error": parity_error, "finetuned": len(specs) > 1})

@@ -55,9 +55,10 @@ def pruned_maps(
             kept, refitted = narrowed(products.pop(down), tensor(down.weight))
             columns = torch.cat([kept, kept + down.inputs]) if block.gated else kept
             before, within = (torch.cat(samples.pop(each)).float() for each in (up, down))
+            up_bias = tensor(up.bias)[columns] if up.bias else None
             narrow = {
-                up: (before, tensor(up.weight)[:, columns], up.bias and tensor(up.bias)[columns]),
-                down: (within[:, kept], refitted, down.bias and tensor(down.bias)),
+                up: (before, tensor(up.weight)[:, columns], up_bias),
+                down: (within[:, kept], refitted, tensor(down.bias) if down.bias else None),
             }
             for precision, own in found.items():
                 for exact, parts in narrow.items():
