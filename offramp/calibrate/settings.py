@@ -135,7 +135,7 @@ class Settings:
         if generation := task == "generation":
             require_generation(self.backend)
         self._check_precision(generation)
-        facts: type[Task] = TASKS.get(task, Task)  # type: ignore[type-abstract]
+        facts: type[Task] = TASKS.get(task, Task)
         regresses = facts.objective == "regression"
         if self.measure is not None:
             offered = MEASURES if generation else CONFIDENCES

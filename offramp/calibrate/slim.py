@@ -16,7 +16,10 @@ from offramp.graphs.weights import WeightStore
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import AnyBundle, bundle_of, read_manifest, reading, sha256
 from offramp.runtime.canaries import record
-from offramp.runtime.errors import OfframpError
+from offramp.runtime.errors import OfframpError, warn
+from offramp.runtime.gpu.plans import share_plan
+from offramp.runtime.gpu.shapes import Shapes
+from offramp.runtime.hardware import cache_folder
 from offramp.runtime.pipelines import open_pipeline
 from offramp.runtime.schema import FORMAT_VERSION, MANIFEST, Manifest, Target
 from offramp.runtime.version import __version__
@@ -40,6 +43,7 @@ def slim(root: Path, target: Path) -> tuple[int, int]:
         with store.staging(target) as folder:
             made = bundle_of(folder.parent, _write(bundle, folder))
             _check_same(bundle, made)
+            _share_plans(bundle, made)
             return bundle.size, made.size
 
     return reading(root, copy)
@@ -97,6 +101,23 @@ def _repacked(bundle: AnyBundle, name: str, weights: WeightStore) -> bytes:
             moved = weights.add(content.reshape(*tensor.dims, -1))
             place["location"].value, place["offset"].value = moved.file, str(moved.offset)
     return bytes(model.SerializeToString())
+
+
+def _share_plans(bundle: AnyBundle, made: AnyBundle) -> None:
+    policies = [bundle.policy(each.policy) for each in bundle.manifest.targets_for("tensorrt")]
+    try:
+        shared = [
+            share_plan(bundle, made, name, Shapes.of(bundle.info, x.most_rows), cache_folder())
+            for x in policies
+            for name in x.graphs
+        ]
+    except OfframpError:  # there is no TensorRT here, or no GPU
+        shared = [False]
+    if not all(shared):
+        warn(
+            "some certified TensorRT plans are not in this machine's cache, so the copy will build "
+            "its own, which may fail its canaries; run `slim` where you calibrated"
+        )
 
 
 def _check_same(bundle: AnyBundle, made: AnyBundle) -> None:

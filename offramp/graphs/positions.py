@@ -68,7 +68,7 @@ def _relative_scores(g: Layout, x: str, table: Weight, index: str, spec: Attenti
     by_head = [spec.num_heads, spec.head_size]
     vectors = g.op("Reshape", _by_distance(g, x, table, every), g.constant([1, -1, *by_head]))
     tokens = g.op("Transpose", g.op("Reshape", x, g.constant([0, 0, *by_head])), perm=[0, 2, 1, 3])
-    scores = g.op("MatMul", tokens, g.op("Transpose", vectors, perm=[0, 2, 3, 1]))
+    scores = g.op("MatMul", tokens, g.for_each_row(g.op("Transpose", vectors, perm=[0, 2, 3, 1])))
     within = g.op("Add", g.op("Sub", g.column(columns), columns), length)
     picks = g.op("Add", g.op("Mul", index, g.op("Add", length, length)), within)
     return g.op("Gather", g.op("Reshape", scores, g.constant([0, 0, -1])), picks, axis=2)

@@ -96,9 +96,7 @@ def profile(
         )
         runs, samples, tracks, results = _race(systems, original, counts, sizes, texts, repeats)
         say("Measuring load time and memory")
-        loaded = {SERVED: None} | {
-            unsplit(p): systems.rival(p, ()) for p in systems.backend.precisions
-        }
+        loaded = {SERVED: None} | {unsplit(p): systems.rival(p, ()) for p in systems.precisions}
         loaded |= systems.by_lever()
         left = Counter(
             d for r in results for d in getattr(r, "exit_layers", None) or [r.exit_layer]

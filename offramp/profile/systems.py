@@ -34,12 +34,17 @@ class Systems(ABC):
         target: tuple[Any, Certificate] = bundle.target(settings.backend)
         self.served, self.certificate = target
 
+    @property
+    def precisions(self) -> list[str]:
+        """Those that calibration always tries, and the served one."""
+        generation = isinstance(self.bundle, GeneratorBundle)
+        usual = (x for x in self.backend.precisions if self.backend.runs(x, generation))
+        return list(dict.fromkeys((*usual, self.certificate.precision)))
+
     def policies(self) -> dict[str, Any]:
         """Policies by name."""
         found = {SERVED: self.served}
-        generation, served = isinstance(self.bundle, GeneratorBundle), self.certificate.precision
-        usual = (x for x in self.backend.precisions if self.backend.runs(x, generation))
-        for precision in dict.fromkeys((*usual, served)):
+        for precision in self.precisions:
             found[unsplit(precision)] = self.rival(precision, ())
             if self.certificate.exits:
                 chained = self.rival(precision, self.certificate.exits)

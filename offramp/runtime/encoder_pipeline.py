@@ -22,7 +22,7 @@ class EncoderPipeline:
     def __init__(self, bundle: Bundle, policy: Policy, backend: Backend, threads: int) -> None:
         self.info, self.task = bundle.info, task_of(bundle, policy.top_k, policy)
         self.chain = backend.chain(bundle, policy, threads)
-        self.tiers, self.warm_up = self.chain.runner.tiers, self.chain.runner.warm_up
+        self.tiers = self.chain.runner.tiers
         # Pictures all have one length, so together they would never reach a GPU's one-row kernels.
         self._probes_alone = policy.most_rows is not None
 
@@ -37,6 +37,11 @@ class EncoderPipeline:
             zip(items, outcomes(self.chain, self.task, items, batch_size), strict=True)
         )
         return [result_of(self.task, item, outcome, f"input {i}") for i, (item, outcome) in found]
+
+    def warm_up(self, batch_size: int) -> None:
+        """An input's rows share a batch, however many they are."""
+        several = self.task.row_groups and not self.info.vectors
+        self.chain.runner.warm_up(max(batch_size, self.tiers[-1] * several))
 
     def probe(self, rows: Sequence[Text], least_rows: int) -> list[list[float]]:
         tokens = [self.task.encode(self.task.canary(row)).rows[0] for row in rows]

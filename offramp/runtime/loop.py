@@ -198,11 +198,12 @@ class ExitLoop(Generic[K]):
         leaving: list[bool],
     ) -> list[K]:
         """Answers those rows, drops any that nobody waits for, and returns the rest's tickets."""
+        staying = [not x and self._wanted(t) for t, x in zip(tickets, leaving, strict=True)]
+        if any(staying) and not all(staying):  # compacting copies the hidden states
+            batch.keep(np.array(staying))
+            batch.set_aside()  # since an answer's callback may run the model
         if any(leaving):
             answers = zip(tickets, outputs["logits"].tolist(), strict=True)
             for ticket, logits in compress(answers, leaving):
                 self._answer(ticket, logits, stage.depth)
-        staying = [not x and self._wanted(t) for t, x in zip(tickets, leaving, strict=True)]
-        if any(staying) and not all(staying):  # compacting copies the hidden states
-            batch.keep(np.array(staying))
         return list(compress(tickets, staying))

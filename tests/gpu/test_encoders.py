@@ -145,6 +145,22 @@ def test_the_next_batch_is_prepared_while_one_runs(benches, rows, monkeypatch):
     assert overlaps == [True, True]
 
 
+@on_one_host
+def test_an_answers_callback_may_run_the_model(benches, rows, exits):
+    chain = benches[0].load(benches[0].policy(Plan("fp32").with_exits(exits)))
+    alone, found, inner = chain.run(rows[:40], 1), {}, []
+
+    def answer(at, logits, depth):
+        found[at] = logits
+        inner.append(chain.run(rows[:3], 3).logits)
+
+    loop = ExitLoop(chain, 8, answer)
+    loop.start(range(40), rows[:40])
+    loop.finish()
+    np.testing.assert_allclose([found[at] for at in range(40)], alone.logits, atol=1e-4)
+    np.testing.assert_allclose(inner, [alone.logits[:3]] * 40, atol=1e-4)
+
+
 def test_no_shape_is_new_after_the_warm_up(benches, rows, exits, binds):
     chain = benches[0].load(benches[0].policy(Plan("fp32").with_exits(exits)))
     chain.runner.warm_up(12)

@@ -12,6 +12,7 @@ from offramp.calibrate.generation.workbench import Workbench
 from offramp.calibrate.job import calibrate
 from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.settings import Settings
+from offramp.profile.systems import Generator
 from offramp.runtime.backends import BACKENDS
 from offramp.runtime.bundle import open_bundle
 from offramp.runtime.generation import passes
@@ -185,3 +186,4 @@ def test_calibration_certifies_exits_there(backend, translator, copied, tmp_path
     fresh = tiny.write_jsonl(tmp_path / "fresh.jsonl", tiny.texts(100, seed=8))
     assert evaluate(bundle, fresh, {}, backend).distance <= 0.5
     assert offramp.load(bundle).certificate.backend == "cpu"
+    assert Generator(open_bundle(bundle), Settings(backend=backend)).precisions == ["fp32", "fp16"]

@@ -27,6 +27,7 @@ from offramp.runtime.gpu.builder import Build
 from offramp.runtime.gpu.device import BFLOAT16
 from offramp.runtime.gpu.shapes import TIERS, Shapes, top_rows
 from offramp.runtime.gpu.tensorrt_api import api
+from offramp.runtime.hardware import caching_in
 from offramp.runtime.loop import ALWAYS
 from tests import tiny, tiny_tasks
 from tests.gpu import host
@@ -278,6 +279,13 @@ def test_build_makes_the_stages_that_are_served(classifier, bundle, tmp_path, mo
     names = [path.name for path in build(bundle, cache_dir=tmp_path / "plans")]
     assert len(names) == len(found.exits) + 2 > 2
     assert [name[:6] for name in names] == ["stage_"] * (len(names) - 1) + ["gather"]
+    with pytest.warns(offramp.OfframpWarning, match="not in this machine's cache"):
+        offramp.api.slim(bundle, tmp_path / "slim")
+    with caching_in(tmp_path / "plans"):
+        offramp.api.slim(bundle, tmp_path / "slim")
+    monkeypatch.setattr(plans, "Build", None)  # so the copy must find the certified plans
+    copies = [path.name for path in build(tmp_path / "slim", cache_dir=tmp_path / "plans")]
+    assert [name.split(".")[-2] for name in copies] == [name.split(".")[-2] for name in names]
     with pytest.raises(OfframpError, match="certified in fp16"):
         list(build(bundle, cache_dir=tmp_path / "plans", precision="fp32"))
     with pytest.raises(OfframpError, match="inside the bundle"):

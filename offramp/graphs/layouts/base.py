@@ -55,6 +55,10 @@ class Layout(Graph, ABC):
         """From [rows, length, *trailing] back to this layout."""
         return x
 
+    def for_each_row(self, x: str) -> str:
+        """`x` [1, heads, a, b], ready to be a factor of a product for each row."""
+        return x
+
     def first_token_attention(self, query: str, key: str, value: str, spec: Attention) -> str:
         """`attention` where the query and the result are truncated."""
         return self.attention(query, key, value, spec, None)

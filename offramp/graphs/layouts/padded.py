@@ -59,6 +59,13 @@ class PaddedGraph(Layout):
     def truncate(self, x: str) -> str:
         return self.op("Gather", x, self.constant([0]), axis=1)
 
+    def for_each_row(self, x: str) -> str:
+        """ONNX Runtime cannot capture a product that broadcasts, since it uploads pointers."""
+        if not self.fused:
+            return x
+        by_row = self.like(x, self.upcast(self.unsqueeze(self.lengths(), 1, 2, 3)))
+        return self.op("Add", x, self.op("Sub", by_row, by_row))
+
     def first_token(self, x: str, truncated: bool = False) -> str:
         return self._token(x, 0)
 
@@ -89,7 +96,8 @@ class PaddedGraph(Layout):
         bias: bool = True,
         lowest: float | None = None,
     ) -> str:
-        if isinstance(spec, Linear) and spec.scale:
+        if spec.scale:
+            assert isinstance(spec, Linear)  # a generator's 8 bits are for the CPU
             y = self.like(x, self._int8_product(self.upcast(x), spec, spec.scale))
         else:
             y = self.op("MatMul", x, self.like(x, spec.weight))

@@ -59,10 +59,10 @@ class PaddedDecoding:
         sizes["listed"] = self.shapes.listed(sizes["length"], sizes["span"])
         single = sizes["rows"] == 1
         idle = self._idle[single]
-        if idle and idle[-1].reach < sizes["length"]:
-            idle.pop().close()
-            idle.append(self._workspace(single, sizes["length"]))
         space = idle.pop() if idle else self._workspace(single, sizes["length"])
+        if space.reach < sizes["length"]:
+            space.close()
+            space = self._workspace(single, sizes["length"])
         try:
             yield PaddedSeats(self, space, rows, sizes)
         finally:

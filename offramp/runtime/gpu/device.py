@@ -64,6 +64,10 @@ class Device(ABC):
     def in_turn(self, works: Iterable[Callable[[], None]]) -> None:
         """While one work runs, the caller's thread draws the next from `works`."""
         self._check_process()
+        if threading.current_thread() is self._thread:  # as in a future's callback
+            for work in works:
+                work()
+            return
         running: Future[None] | None = None
         try:
             for work in works:

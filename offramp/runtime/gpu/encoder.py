@@ -9,6 +9,7 @@ import numpy as np
 
 from offramp.runtime.batches import centred
 from offramp.runtime.engine import Array
+from offramp.runtime.errors import OfframpError
 from offramp.runtime.gpu.device import Device, Program
 from offramp.runtime.gpu.shapes import Shapes, Sizes, row_bucket
 from offramp.runtime.gpu.workspace import Workspace, plan
@@ -142,7 +143,11 @@ class PaddedBatch:
         if self._lot is not None:
             return self._lot[0]
         runner, space = self._runner, self._space
-        assert runner.gather is not None
+        if runner.gather is None:
+            raise OfframpError(
+                "a result's callback cannot run its own model on a GPU with a certificate from "
+                "before format 7; calibrate again"
+            )
         space.run(runner.gather, self._sizes, self._feed, self._swapped)
         address, give_back = runner.take_lot(self._sizes["held"] * self._row_size)
         self._lot = address, weakref.finalize(self, give_back)

@@ -31,11 +31,7 @@ def builder_name() -> str:
 
 def plan_for(bundle: AnyBundle, name: str, graph: bytes, shapes: Shapes, folder: Path) -> Path:
     """The plan of a graph that reads `bundle`'s weights. It is built if `folder` lacks it."""
-    profiles, builder = shapes.profiles, builder_name()
-    # Two fine-tunes of one model have the same graphs, so the weights count too.
-    files = bundle.manifest.files.items()
-    weights = [digest for file, digest in sorted(files) if file.encode() in graph]
-    key = _digest(repr((RECIPE, builder, profiles, weights, _digest(graph))).encode())
+    profiles, builder, key = shapes.profiles, builder_name(), _key(bundle, graph, shapes)
     if found := _intact(folder, f"*.{key}.*.plan"):
         return found
 
@@ -51,6 +47,25 @@ def plan_for(bundle: AnyBundle, name: str, graph: bytes, shapes: Shapes, folder:
     return _write(folder / f"{stem}.{key}.{_digest(plan)}.plan", plan)
 
 
+def share_plan(whole: AnyBundle, slim: AnyBundle, name: str, shapes: Shapes, folder: Path) -> bool:
+    """Let a slim copy find the plan that was certified. False if `folder` lacks it."""
+    old, new = (_key(each, each.path(name).read_bytes(), shapes) for each in (whole, slim))
+    if found := _intact(folder, f"*.{old}.*.plan"):
+        for other in folder.glob(f"*.{new}.*.plan"):  # another build, which rounds in its own way
+            if other != found:
+                other.unlink()
+        _write(found.with_name(found.name.replace(old, new)), found.read_bytes())
+    return found is not None
+
+
+def _key(bundle: AnyBundle, graph: bytes, shapes: Shapes) -> str:
+    # Two fine-tunes of one model have the same graphs, so the weights count too.
+    files = bundle.manifest.files.items()
+    weights = [digest for file, digest in sorted(files) if file.encode() in graph]
+    parts = RECIPE, builder_name(), shapes.profiles, weights, _digest(graph)
+    return _digest(repr(parts).encode())
+
+
 def build_with_timings(job: Build, timings: Path) -> memoryview:
     """Layers are alike, so the kernels that were timed for one serve the rest."""
     job.use_timings(timings.read_bytes() if timings.exists() else b"")
@@ -61,8 +76,12 @@ def build_with_timings(job: Build, timings: Path) -> memoryview:
 
 def read_kernels(plan: Path, machine: str) -> bytes | None:
     """Those that TensorRT-RTX has compiled for that plan, on such a GPU and driver."""
-    found = _intact(plan.parent, _kernels_name(plan, machine, "*"))
-    return found.read_bytes() if found else None
+    try:
+        found = _intact(plan.parent, _kernels_name(plan, machine, "*"))
+        return found.read_bytes() if found else None
+    except OSError as error:  # as when another process has just replaced them
+        log.warning("The saved kernels were not read: %s", error)
+        return None
 
 
 def write_kernels(plan: Path, machine: str, kernels: bytes) -> None:

@@ -78,7 +78,7 @@ class Workspace:
     ) -> None:
         """`reach` is the longest length bucket that `needs` allows for."""
         self.device, self._programs, self.reach = device, dict(programs), reach
-        offsets, total = _offsets(needs)
+        self._needs, (offsets, total) = needs, _offsets(needs)
         base = device.allocate(total)
         self.addresses = {name: base + offset for name, offset in offsets.items()}
         self._host = {box: np.zeros(needs.get(box, 0), np.uint8) for box in ("inbox", "outbox")}
@@ -119,6 +119,7 @@ class Workspace:
             block = self._host[box][:total]
             for name, tensor in shaped.items():
                 if buffer := buffer_of(name):
+                    assert size_of(tensor) <= self._needs[buffer]  # a GPU would not notice
                     address = self.addresses[_OTHER.get(buffer, buffer) if swapped else buffer]
                 else:
                     address = self.addresses[box] + offsets[name]
