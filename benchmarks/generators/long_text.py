@@ -27,7 +27,7 @@ def main(bundles: tuple[Path, ...], rounds: int, threads: int) -> None:
         bundle = open_bundle(path)
         rules = bundle.info.rules.model_copy(update={"eos_token_id": ()})
         info, policy = bundle.info.model_copy(update={"rules": rules}), bundle.target("cpu")[0]
-        runner = PackedDecoding(info, policy, partial(CPU.open, bundle, threads))
+        runner = PackedDecoding(info, policy, partial(CPU.open, bundle, policy, threads))
         decoder = Decoder(info, policy, runner)
         row, most = prompter_of(bundle).encode(Text(TEXT)), PLACES[-1] + AROUND
         clocks = [[perf_counter() for _ in decoder.steps([row], most)] for _ in range(rounds)]
