@@ -82,7 +82,7 @@ def test_a_bundle_that_lost_its_files_can_be_replaced(classifier, bundle, data):
 def test_a_load_that_a_writer_overtakes_serves_the_new_bundle(
     classifier, bundle, data, monkeypatch
 ):
-    def overtaken(opened, _):
+    def overtaken(opened, *_):
         monkeypatch.undo()
         small_export(classifier, bundle, data)
         return task_of(opened)

@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,7 +32,8 @@ def test_graphs_and_tokens_match(tmp_path, source):
     (tmp_path / "tokenizer.json").write_text(
         checkpoint.tokenizer.backend_tokenizer.to_str(), "utf-8"
     )
-    task = TASKS[checkpoint.task](checkpoint, tmp_path / "tokenizer.json")
+    info = SimpleNamespace(**vars(checkpoint), num_outputs=len(checkpoint.labels))
+    task = TASKS[checkpoint.task](info, tmp_path / "tokenizer.json")
     inputs = [Text(a, b) for a in [*AWKWARD[:4], REVIEWS[0]] for b in (None, "", AWKWARD[2])]
     rows = [Row(x, repr(x)) for x in [*inputs, Text(AWKWARD[4], " ".join(REVIEWS[:40]))]]
     backbone = write_backbone(checkpoint.model, tmp_path, threads=1)

@@ -269,7 +269,8 @@ def test_each_backend_has_its_own_certificate(backend, classifier, bundle, tmp_p
     calibrate(bundle, classifier.data, None, {}, backend=backend, tolerance=0.2)
     assert offramp.load(bundle).certificate == on_cpu
     found = offramp.load(bundle, backend=backend).certificate
-    assert (found.certified, found.backend, found.precision) == (True, backend, "fp16")
+    assert (found.certified, found.backend) == (True, backend)
+    assert found.precision in BACKENDS[backend].precisions[1:]
     assert found.exits
 
     fresh = tiny.write_jsonl(tmp_path / "fresh.jsonl", tiny.texts(500, seed=4))
@@ -316,7 +317,12 @@ def test_a_build_that_computes_something_else_is_refused(backend, classifier, mo
 def test_a_pruned_level_is_certified_and_served(backend, pruned, copied):
     bundle = copied(pruned("classification").bundle)
     found = offramp.api.calibrate(
-        bundle, tiny.texts(150, 8), backend=backend, without="exits", tolerance=0.3
+        bundle,
+        tiny.texts(150, 8),
+        backend=backend,
+        without="exits",
+        tolerance=0.3,
+        precision="fp16",
     )
     policy, _ = open_bundle(bundle).target(backend)
     assert (policy.precision, policy.weights[:6], policy.rerun) == ("fp16", "pruned", None)

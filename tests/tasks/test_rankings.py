@@ -31,8 +31,9 @@ def test_falling_scores_sort_into_the_order(scores, rng):
     assert list(falling(distinct, range(len(distinct)))) == distinct
 
 
-def test_rank_warns_of_more_than_was_certified_and_its_scores_fall(bundle_for, careless_exits):
+def test_rank_warns_of_more_than_was_certified_and_its_scores_fall(bundle_for, request):
     model, out_of_order = offramp.load(bundle_for("reranking")), 0
+    request.getfixturevalue("careless_exits")  # after the export
     for query in tiny.texts(30, seed=2):
         documents = tiny.texts(12, seed=query)
         with pytest.warns(OfframpWarning, match="more documents are returned"):
