@@ -122,7 +122,7 @@ TASKS = {
         scripts=(("race", "--race", 1, 16, 2), ("same_tokens", "--rows", 32)),
     ),
 }
-LONG_TEXTS = ("en-de", "continuations")
+LONG_TEXTS = ("pruned", "continuations")
 
 
 def measure(data: Path, work: Path, threads: int) -> None:
