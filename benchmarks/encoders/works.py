@@ -7,7 +7,7 @@ import shutil
 import sys
 import tarfile
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
@@ -109,15 +109,6 @@ TASKS = {
         raced=128,
         file="wmt_en_fr.heldout",
     ),
-    "moderation": Task(  # `toxic` with exits as its main lever, for `decisions.thresholds`
-        "Comments",
-        "unitary/toxic-bert",
-        (0.02,),
-        (0, 500, 1500),
-        650,
-        flags=("--without", "pruning"),
-        file="wmt_en_fr.heldout",
-    ),
     "zero_shot": Task(
         "AG News, zero-shot",
         "cross-encoder/nli-MiniLM2-L6-H768",
@@ -181,6 +172,8 @@ TASKS = {
     )
     for name, model in EMBEDDERS.items()
 }
+# With exits as its main lever, for `decisions.thresholds`.
+TASKS["moderation"] = replace(TASKS["toxic"], flags=("--without", "pruning"))
 
 
 class Work:

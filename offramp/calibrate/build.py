@@ -31,14 +31,12 @@ def build(
             bundle, offered if precision == "auto" else (precision,), folder
         )
         return
-    generation, shapes = (
-        not isinstance(bundle, Bundle),
-        Shapes.of(bundle.info, top_rows(bundle.info)),
-    )
+    generation = not isinstance(bundle, Bundle)
     if generation and precision == "int8":
         raise OfframpError(f"the {BACKEND} backend has no int8 for generators")
-    tried = [x for x in BACKENDS[backend].precisions if BACKENDS[backend].runs(x, generation)]
-    for part in _parts(bundle, tried if precision == "auto" else [precision]):
+    precisions = BACKENDS[backend].tried(generation) if precision == "auto" else (precision,)
+    shapes = Shapes.of(bundle.info, top_rows(bundle.info))
+    for part in _parts(bundle, precisions):
         yield plan_for(bundle, *part, shapes, folder)
 
 
@@ -73,7 +71,7 @@ def _runs_here() -> bool:
     return True
 
 
-def _parts(bundle: AnyBundle, precisions: list[str]) -> Iterator[tuple[str, bytes]]:
+def _parts(bundle: AnyBundle, precisions: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
     # Only here, since a calibrated bundle builds without the `calibrate` extra.
     from offramp.calibrate.gpu_graphs import parts
     from offramp.calibrate.settings import Settings

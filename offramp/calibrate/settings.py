@@ -239,8 +239,7 @@ class Settings:
             return ("fp32",)
         if self.precision != "auto":
             return (self.precision,)
-        backend = BACKENDS[self.backend]
-        return tuple(x for x in backend.precisions if backend.runs(x, self.generation))
+        return BACKENDS[self.backend].tried(self.generation)
 
     @property
     def spare(self) -> str | None:

@@ -37,8 +37,7 @@ class Systems(ABC):
     @property
     def precisions(self) -> list[str]:
         """Those that calibration always tries, and the served one."""
-        generation = isinstance(self.bundle, GeneratorBundle)
-        usual = (x for x in self.backend.precisions if self.backend.runs(x, generation))
+        usual = self.backend.tried(isinstance(self.bundle, GeneratorBundle))
         return list(dict.fromkeys((*usual, self.certificate.precision)))
 
     def policies(self) -> dict[str, Any]:

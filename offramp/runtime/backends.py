@@ -49,6 +49,10 @@ class Backend(ABC):
         """The precisions that can be asked for."""
         return self.precisions if self.on_host else (*self.precisions, SPARE)
 
+    def tried(self, generation: bool) -> tuple[str, ...]:
+        """Those of `precisions` that it has for this kind of model."""
+        return tuple(each for each in self.precisions if self.runs(each, generation))
+
     @abstractmethod
     def open(self, bundle: AnyBundle, policy: AnyPolicy, threads: int, name: str) -> Any: ...
 

@@ -79,12 +79,16 @@ def _some_scores(g: Graph, features: str, spec: Vocabulary, ids: str) -> str:
     return g.op("Add", scores, g.op("Gather", g.weight(spec.bias), ids))
 
 
+def penalized(g: Graph, scores: str, penalty: str) -> str:
+    """As transformers' repetition penalty, which lowers a score of either sign."""
+    negative = g.op("Less", scores, g.constant(0.0, "float32"))
+    return g.op("Where", negative, g.op("Mul", scores, penalty), g.op("Div", scores, penalty))
+
+
 def ruled(g: Graph, scores: str, rules: Rules, size: int, among: Callable[[str], str]) -> str:
     """`among` takes a value for every token to the tokens that `scores` is about."""
     if rules.penalizes:
-        penalty = among(g.input("penalty", "float32", ["rows", size]))
-        negative = g.op("Less", scores, g.constant(0.0, "float32"))
-        scores = g.op("Where", negative, g.op("Mul", scores, penalty), g.op("Div", scores, penalty))
+        scores = penalized(g, scores, among(g.input("penalty", "float32", ["rows", size])))
     if rules.bans:
         scores = g.op("Add", scores, among(g.input("bans", "float32", ["rows", size])))
     return scores

@@ -7,7 +7,7 @@ from itertools import count
 from typing import cast
 
 from offramp.runtime.generation.passes import Passes, choices_of, select
-from offramp.runtime.generation.rules import History, lists, masks
+from offramp.runtime.generation.rules import History
 from offramp.runtime.generation.runner import Arrays, RaggedSeats, Runner
 from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo
 from offramp.runtime.generation.writing import Choice, Writing
@@ -112,8 +112,9 @@ class Batch:
     def _rules(self, histories: Iterable[History]) -> Arrays:
         if not self._ruled:
             return {}
-        encode = lists if self._runner.lists_tokens else masks
-        return encode(self._info.rules, self._info.vocabulary_size, list(histories))
+        return self._runner.encode_rules(
+            self._info.rules, self._info.vocabulary_size, list(histories)
+        )
 
     def _read_together(self, places: list[int]) -> Iterator[list[int]]:
         """Neighbours, since a pass pads all seats between its first and its last."""

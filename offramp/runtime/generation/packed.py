@@ -10,6 +10,7 @@ import numpy as np
 from offramp.runtime.batches import by_length
 from offramp.runtime.engine import Array, BindableEngine
 from offramp.runtime.generation.cache import Cache
+from offramp.runtime.generation.rules import RuleEncoder, masks
 from offramp.runtime.generation.runner import Arrays
 from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo
 from offramp.runtime.generation.sources import Sources
@@ -22,7 +23,6 @@ MAX_BATCH_TOKENS = 8192  # places times the longest input, unless there is only 
 
 class PackedDecoding:
     prompt_chunk = 512  # bounds attention's scratch memory
-    lists_tokens = False
     tiers: tuple[int, ...] = (1,)
 
     def __init__(
@@ -32,6 +32,7 @@ class PackedDecoding:
         open_graph: Callable[[str], BindableEngine],
     ) -> None:
         self.info, self.policy, self.ragged = info, policy, policy.ragged
+        self.encode_rules: RuleEncoder = masks
         self.engines = {name: open_graph(name) for name in policy.graphs}
         # Beams share an encoder's states, and each has its own copy of a prompt.
         self.most_tokens = MAX_BATCH_TOKENS // (1 if policy.encoder else policy.beams)

@@ -4,7 +4,7 @@ They follow transformers' logits processors, whose history of a decoder-only mod
 prompt.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,9 @@ class History(NamedTuple):
     tokens: list[int]  # what the decoder has read and written
     generated: int  # how many of those it has written
     limit: int  # and how many it may
+
+
+RuleEncoder = Callable[[Rules, int, Sequence[History]], dict[str, Array]]  # `masks` or `lists`
 
 
 def masks(rules: Rules, size: int, rows: Sequence[History]) -> dict[str, Array]:

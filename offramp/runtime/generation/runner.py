@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
 from offramp.runtime.engine import Array
+from offramp.runtime.generation.rules import RuleEncoder
 from offramp.runtime.tokenizer import Tokens
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class Runner(Protocol):
     prompt_chunk: int  # tokens of a row in one pass
     tiers: tuple[int, ...]
     ragged: bool  # its seats are `RaggedSeats`
-    lists_tokens: bool  # its graphs take the rules as `rules.lists`, and not as `rules.masks`
+    encode_rules: RuleEncoder  # as its graphs take them
 
     def groups(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]: ...
 

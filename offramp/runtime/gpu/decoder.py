@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from offramp.runtime.engine import Array
-from offramp.runtime.generation.rules import History, lists, masks
+from offramp.runtime.generation.rules import History, RuleEncoder, lists, masks
 from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo
 from offramp.runtime.gpu.device import Device, Program
 from offramp.runtime.gpu.encoder import padded
@@ -44,7 +44,7 @@ class PaddedDecoding:
         fixed = all(tensor.shape[2] > 0 for tensor in self.caches.values())
         self.shapes = replace(Shapes.of(info, policy.most_rows), fixed_cache=fixed)
         self.call, self.groups, self.tiers = device.call, self.shapes.groups, self.shapes.tiers
-        self.lists_tokens = not inputs.keys() & _NEUTRAL.keys()
+        self.encode_rules: RuleEncoder = masks if inputs.keys() & _NEUTRAL.keys() else lists
         states = inputs.get("states")
         self.state_size = 0 if states is None else states.shape[-1] * states.dtype.itemsize
         # A stream holds its cache while others decode, so each gets a small workspace of its own.
@@ -93,7 +93,7 @@ class PaddedSeats:
         self, owner: PaddedDecoding, space: Workspace, rows: Sequence[Tokens], sizes: dict[str, int]
     ) -> None:
         self._info, self._policy, self._space, self._sizes = owner.info, owner.policy, space, sizes
-        self._encode = lists if owner.lists_tokens else masks
+        self._encode = owner.encode_rules
         self._feed = padded(rows, sizes) | {"slots": np.arange(sizes["span"])}
         self._seats = np.arange(sizes["rows"])
         self._opening = self._feed["lengths"] * owner.shapes.reads_prompt  # slots of the prompt

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from offramp.graphs.generation.padded import blocks, decoder
 from offramp.graphs.generation.spec import Exit, GeneratorSpec, Vocabulary
-from offramp.graphs.generation.vocabulary import Choosing, output_gap
+from offramp.graphs.generation.vocabulary import Choosing, output_gap, penalized
 from offramp.graphs.layouts.padded import Dialect, PaddedGraph
 from offramp.runtime.generation.schema import Rules
 
@@ -121,12 +121,11 @@ def _ruled(g: PaddedGraph, scores: str, rules: Rules, size: int) -> str:
         return g.op("ScatterElements", x, tokens, values, axis=1)
 
     x = g.op("Concat", scores, g.op("Gather", scores, g.constant([0]), axis=1), axis=1)
-    zero, never = g.like(x, 0.0), g.like(x, -math.inf)
     if rules.penalizes:
-        own, penalty = at(x, repeated := g.add_input("repeated")), rules.repetition_penalty
-        lower, higher = (g.op(kind, own, g.like(x, penalty)) for kind in ("Mul", "Div"))
-        x = with_values(x, repeated, g.op("Where", g.op("Less", own, zero), lower, higher))
+        repeated, penalty = g.add_input("repeated"), g.like(x, rules.repetition_penalty)
+        x = with_values(x, repeated, penalized(g, at(x, repeated), penalty))
     if rules.bans:
+        zero, never = g.like(x, 0.0), g.like(x, -math.inf)
         banned, forced = g.add_input("banned"), g.unsqueeze(g.add_input("forced"), 1)
         others = g.op("Where", g.op("Equal", forced, g.like(forced, size)), zero, never)
         allowed = with_values(g.op("Add", x, others), banned, g.op("Add", at(x, banned), never))
