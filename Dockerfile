@@ -10,5 +10,6 @@ WORKDIR /
 ENV HOME=/tmp
 USER 65532:65532
 EXPOSE 8000
+# This address is beyond loopback, so the server starts only with OFFRAMP_API_KEY or --no-auth.
 ENTRYPOINT ["offramp", "serve", "--host", "0.0.0.0"]
 CMD ["/bundle"]

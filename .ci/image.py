@@ -7,12 +7,13 @@ A virtual environment stands in for the base image. Its user and its file system
 import json
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sys
 import venv
 from pathlib import Path
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import ProxyHandler, Request, build_opener
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 LINES = (CHECKOUT / "Dockerfile").read_text().splitlines()
@@ -38,16 +39,26 @@ def build(folder: Path) -> None:
 
 
 def serve(folder: Path, bundle: str, text: str) -> None:
-    """On loopback, and on any free port."""
-    line = [*json.loads(dict(STEPS)["ENTRYPOINT"]), bundle, "--host", "127.0.0.1", "--port", "0"]
-    with subprocess.Popen(
-        line, env=environment(folder), stderr=subprocess.PIPE, text=True
-    ) as server:
+    """With no key, the entry point must refuse. It gets no bundle then, so it can never listen.
+
+    With one, it serves on loopback, and on any free port.
+    """
+    entry, variables = json.loads(dict(STEPS)["ENTRYPOINT"]), environment(folder)
+    variables.pop("OFFRAMP_API_KEY", None)
+    line = [*entry, folder / "no-bundle"]
+    refusal = subprocess.run(line, env=variables, capture_output=True, text=True).stderr
+    if "needs a key" not in refusal:
+        sys.exit(f"with no key, the image does not ask for one: {refusal}")
+
+    key = variables["OFFRAMP_API_KEY"] = secrets.token_hex()
+    line = [*entry, bundle, "--host", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen(line, env=variables, stderr=subprocess.PIPE, text=True) as server:
         try:
             if not (address := re.search(r"http://\S+", said := server.stderr.readline())):
                 sys.exit(said)
             body = json.dumps({"inputs": text}).encode()
-            print(build_opener(ProxyHandler({})).open(f"{address[0]}/predict", body, 60).read())
+            request = Request(f"{address[0]}/predict", body, {"Authorization": f"Bearer {key}"})
+            print(build_opener(ProxyHandler({})).open(request, timeout=60).read())
         finally:
             server.terminate()
     sys.exit(server.returncode)

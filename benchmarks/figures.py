@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from offramp.runtime.hardware import cpu_name, instructions
+from offramp.runtime.backends.hardware import cpu_name, instructions
 
 FOLDER_VARIABLE = "BENCHMARK_FIGURES"  # `run.py` sets it, also for the scripts that it starts
 

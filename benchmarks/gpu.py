@@ -12,15 +12,16 @@ import click
 import figures
 import numpy as np
 
-from offramp.calibrate.encoder.workbench import Workbench
+from offramp.calibrate.encoder.workbench import EncoderWorkbench
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.calibrate.timing import interleaved
 from offramp.doctor.model import HEAD_SIZE, random_bundle
-from offramp.runtime.backends import BACKENDS
-from offramp.runtime.engine import Array
-from offramp.runtime.loop import Chain, ExitLoop
-from offramp.runtime.tokenizer import Tokens
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.backends.table import BACKENDS
+from offramp.runtime.bundle.schema import Stage
+from offramp.runtime.encoder.exit_loop import Chain, ExitLoop
+from offramp.runtime.inputs.tokenizer import Tokens
 
 SHAPES = {"BERT-base": (12, 768), "BERT-large": (24, 1024), "tiny": (6, 128)}  # layers, width
 WORDS, LONGEST = 30_522, 128
@@ -88,20 +89,22 @@ def drawn(count: int, layers: int) -> list[Row]:
     ]
 
 
-def bench_of(root: Path, layers: int, width: int, shares: Array, settings: Settings) -> Workbench:
+def bench_of(
+    root: Path, layers: int, width: int, shares: Array, settings: Settings
+) -> EncoderWorkbench:
     sizes = [
         (max(1, round(heads * width / HEAD_SIZE)), 64 * max(1, round(neurons * 4 * width / 64)))
         for heads, neurons in np.repeat(shares, layers // len(shares), axis=0)
     ]
-    return Workbench(random_bundle(root, width, sizes, WORDS, LONGEST), settings)
+    return EncoderWorkbench(random_bundle(root, width, sizes, WORDS, LONGEST), settings)
 
 
 def run(chain: Chain, leave: bool, batch_size: int, rows: Sequence[Row]) -> list[int]:
     """The runtime's own loop, with each head's confidence computed and read. Returns the depths."""
     depths = [0] * len(rows)
 
-    def rule(tickets: list[int], confidence: list[float], depth: float) -> list[bool]:
-        return [leave and rows[ticket][1] == depth for ticket in tickets]
+    def rule(tickets: list[int], outputs: dict, stage: Stage) -> list[bool]:
+        return [leave and rows[ticket][1] == stage.threshold for ticket in tickets]
 
     def answer(ticket: int, logits: object, depth: int) -> None:
         depths[ticket] = depth

@@ -13,33 +13,36 @@ import figures
 
 from offramp import store
 from offramp.calibrate.encoder.costs import measure_costs
-from offramp.calibrate.encoder.workbench import Workbench
+from offramp.calibrate.encoder.workbench import EncoderWorkbench
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.doctor.model import random_bundle
-from offramp.graphs.generation import spec as parts
-from offramp.graphs.generation.vocabulary import Choosing
+from offramp.graphs import spec as parts
+from offramp.graphs.generation.layout import Choosing
 from offramp.graphs.lowerings import generator_graphs
-from offramp.graphs.spec import Weight
-from offramp.runtime.backends import BACKENDS
-from offramp.runtime.generation.loop import Decoder
+from offramp.graphs.spec import EncoderSpec, Positions, Weight
+from offramp.runtime.backends.gpu.cuda import open_session
+from offramp.runtime.backends.gpu.decoder import PaddedDecoding
+from offramp.runtime.backends.gpu.driver import gpu
+from offramp.runtime.backends.gpu.shapes import GENERATOR_ROWS, TIERS, Shapes
+from offramp.runtime.backends.table import BACKENDS
+from offramp.runtime.bundle.schema import Stage, Tokenization
+from offramp.runtime.encoder.exit_loop import NEVER
+from offramp.runtime.generation.decoding_loop import Decoder
 from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo, Prompt, Rules
-from offramp.runtime.gpu.cuda import open_session
-from offramp.runtime.gpu.decoder import PaddedDecoding
-from offramp.runtime.gpu.driver import gpu
-from offramp.runtime.gpu.shapes import GENERATOR_ROWS, TIERS, Shapes
-from offramp.runtime.inputs import Text
-from offramp.runtime.loop import NEVER
-from offramp.runtime.schema import Stage, Tokenization
-from offramp.runtime.tokenizer import Tokens
+from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.inputs.tokenizer import Tokens
 
 BERT_BASE = 768, [(12, 3072)] * 12, 30_522, 512
+LONG = 8192
 EXITS = dict.fromkeys((2, 4, 6, 8), NEVER)
 
 
 def serving(root: Path) -> list[object]:
     """BERT-base in fp16 with four exits, after every shape of up to 256 rows and 512 tokens."""
-    bench = Workbench(random_bundle(root, *BERT_BASE), Settings(backend="cuda", measure="softmax"))
+    bench = EncoderWorkbench(
+        random_bundle(root, *BERT_BASE), Settings(backend="cuda", measure="softmax")
+    )
     chain = bench.load(bench.policy(Plan("fp16").with_exits(EXITS)))
     chain.runner.warm_up(TIERS[-1])
     return [chain]
@@ -48,7 +51,9 @@ def serving(root: Path) -> list[object]:
 def calibrating(root: Path) -> list[object]:
     """What the timing of BERT-base's layers holds at once: every layer and head, and the unsplit
     graph, in fp32 and fp16. All of them then run the largest batch of each length."""
-    bench = Workbench(random_bundle(root, *BERT_BASE), Settings(backend="cuda", measure="softmax"))
+    bench = EncoderWorkbench(
+        random_bundle(root, *BERT_BASE), Settings(backend="cuda", measure="softmax")
+    )
     held, load = [], bench.load
     bench.load = lambda policy: held.append(load(policy)) or held[-1]
     measure_costs(bench, [bench.task.encode(bench.task.canary(Text("a", None)))] * 8)
@@ -56,6 +61,29 @@ def calibrating(root: Path) -> list[object]:
         for length in (32, 64, 128, 256, 384, 512):
             chain.run([Tokens([0] * length, [])] * TIERS[-1], TIERS[-1])
     return held
+
+
+def long(root: Path, positions: Positions | None = None) -> list[object]:
+    """Two layers of BERT-base in fp32 and in bf16, after one row of 8,192 tokens."""
+    bundle = random_bundle(root, 768, [(12, 3072)] * 2, 200, LONG)
+    spec = bundle.read(bundle.manifest.specs["fp32"], EncoderSpec)
+    layers = tuple(
+        x.model_copy(update={"attention": x.attention.model_copy(update={"positions": positions})})
+        for x in spec.layers
+    )
+    store.put(
+        bundle.folder, bundle.manifest.specs["fp32"], spec.model_copy(update={"layers": layers})
+    )
+    bench = EncoderWorkbench(bundle, Settings(backend="cuda", measure="softmax"))
+    held = [bench.load(bench.policy(Plan(x).with_exits({1: NEVER}))) for x in ("fp32", "bf16")]
+    for chain in held:
+        chain.run([Tokens([0] * LONG, [])], 1)
+    return held
+
+
+def windows(root: Path) -> list[object]:
+    """The same, where a token sees 64 others to each side, as in most of ModernBERT's layers."""
+    return long(root, Positions(window=64))
 
 
 def llama(root: Path) -> list[object]:
@@ -87,29 +115,32 @@ def llama_shape(
         start, end = end, end + 4 * math.prod(shape)
         return Weight(file="weights.bin", offset=start, shape=shape, dtype="float32")
 
-    def dense(inputs: int, outputs: int) -> parts.Dense:
-        return parts.Dense(inputs=inputs, outputs=outputs, weight=weight(inputs, outputs))
+    def linear(inputs: int, outputs: int) -> parts.Linear:
+        return parts.Linear(weight=weight(inputs, outputs))
 
     def norm() -> parts.Norm:
         return parts.Norm(weight=weight(width), bias=None, epsilon=1e-5)
 
-    def block() -> parts.Block:
-        both, output = dense(width, (heads + 2 * kv_heads) * size), dense(width, width)
-        own = parts.SelfAttention(norm=norm(), query_key_value=both, output=output, scale=1 / 8)
-        up, down = dense(width, 2 * inner), dense(inner, width)
-        last = parts.FeedForward(norm=norm(), up=up, activation="silu", gated=True, down=down)
-        return parts.Block(attention=own, cross=None, feed_forward=last)
+    def layer() -> parts.Layer:
+        own = parts.Attention(
+            projections=(linear(width, (heads + 2 * kv_heads) * size),),
+            output=linear(width, width),
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            positions=rotary,
+        )
+        up, down = linear(width, 2 * inner), linear(inner, width)
+        mlp = parts.Mlp(up=up, activation="silu", joined_gate=True, down=down)
+        return parts.Layer(
+            attention=own, attention_norm=norm(), mlp=mlp, mlp_norm=norm(), norm_first=True
+        )
 
     positions = max_length + 1024
+    cosines, sines = weight(positions, size // 2), weight(positions, size // 2)
+    rotary = Positions(causal=True, cosines=cosines, sines=sines)
+    embedding = parts.InputEmbedding(words=weight(words, width))
     stack = parts.Stack(
-        words=weight(words, width),
-        rotary=parts.Rotary(cos=weight(positions, size // 2), sin=weight(positions, size // 2)),
-        last_norm=norm(),
-        norm_first=True,
-        num_heads=heads,
-        kv_heads=kv_heads,
-        head_size=size,
-        blocks=tuple(block() for _ in range(layers)),
+        embedding=embedding, layers=tuple(layer() for _ in range(layers)), final_norm=norm()
     )
     with (folder / "weights.bin").open("wb") as file:
         file.truncate(end)
@@ -138,11 +169,11 @@ def llama_shape(
         heads="none",
         parity_error=0,
     )
-    vocabulary = parts.Vocabulary(weight=stack.words)
+    vocabulary = parts.Vocabulary(weight=embedding.words)
     return info, parts.GeneratorSpec(encoder=None, decoder=stack, vocabulary=vocabulary)
 
 
-CASES = {each.__name__: each for each in (calibrating, serving, llama)}
+CASES = {each.__name__: each for each in (calibrating, serving, long, windows, llama)}
 
 
 @click.command(help=__doc__)

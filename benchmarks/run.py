@@ -6,20 +6,23 @@ from pathlib import Path
 
 import click
 import figures
-from encoders import cats, costs, decisions, embeddings, more_tasks, race
+from encoders import cats, costs, decisions, defaults, embeddings, moderation, more_tasks, race
 from encoders.works import EMBEDDERS, Work
 from generators import tasks as generators
 from harness import HERE
 from service import production
 from validity import promises, resampling
 
-from offramp.runtime.hardware import cpu_name
+from offramp.runtime.backends.hardware import cpu_name
 
 RACED = ("sst2", "ag_news", "stsb")
 SECTIONS = (
     *RACED,
     *more_tasks.NAMES,
     *EMBEDDERS,
+    "rare_labels",
+    "minutes",
+    "defaults",
     "thresholds",
     "slim",
     "overheads",
@@ -53,6 +56,12 @@ def main(
             more_tasks.compare(*works(section), rounds)
         elif section in EMBEDDERS:
             embeddings.compare(*works(section), rounds)
+        elif section == "rare_labels":
+            moderation.measure(*works("toxic"))
+        elif section == "minutes":
+            race.by_minutes(*works("sst2"), rounds)
+        elif section == "defaults":
+            defaults.compare(works(*defaults.NAMES))
         elif section == "thresholds":
             for each in works(*decisions.THRESHOLDS):
                 decisions.thresholds(each)

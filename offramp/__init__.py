@@ -7,7 +7,7 @@ from offramp.runtime.errors import DeadlineError, OfframpError, OfframpWarning, 
 from offramp.runtime.version import __version__
 
 if TYPE_CHECKING:
-    from offramp.runtime.audit import Audit
+    from offramp.runtime.audit.auditor import Audit
     from offramp.runtime.model import Model, load
 
 __all__ = [

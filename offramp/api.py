@@ -10,28 +10,28 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from offramp.runtime.certificate import Certificate
+from offramp.runtime.bundle.certificate import Certificate
 from offramp.runtime.errors import OfframpError, look_up, needing
 
 with needing("calibrate"):
-    from offramp.calibrate import evaluate as evaluation
     from offramp.calibrate import job
-    from offramp.calibrate import slim as slimming
-    from offramp.calibrate.generation.evaluate import TextEvaluation
     from offramp.calibrate.settings import Settings
     from offramp.data.rows import parse_columns, source_of
+    from offramp.evaluate import job as evaluation
+    from offramp.evaluate.comparison import Evaluation
     from offramp.export.options import ModelOptions
+    from offramp.ship import slim as slimming
 
 __all__ = ["calibrate", "evaluate", "export", "slim"]
 
-Place = str | os.PathLike[str]
-Data = Place | Iterable[Any]
-_SETTINGS = {field.name for field in fields(Settings)} - {"generation", "graded"}
+Location = str | os.PathLike[str]
+Data = Location | Iterable[Any]
+_SETTINGS = {field.name for field in fields(Settings)} - {"task", "graded", "most_rows", "columns"}
 
 
 def export(
-    model: Place,
-    bundle: Place,
+    model: Location,
+    bundle: Location,
     data: Data,
     *,
     calibration_data: Data | None = None,
@@ -50,7 +50,7 @@ def export(
 
 
 def calibrate(
-    bundle: Place,
+    bundle: Location,
     data: Data,
     *,
     calibration_data: Data | None = None,
@@ -63,14 +63,14 @@ def calibrate(
 
 
 def evaluate(
-    bundle: Place, data: Data, *, columns: Mapping[str, str] | None = None, **options: Any
-) -> evaluation.Evaluation | TextEvaluation:
+    bundle: Location, data: Data, *, columns: Mapping[str, str] | None = None, **options: Any
+) -> Evaluation:
     """Compare `bundle` with its original. The result has the fields that `--json` prints."""
     given = _given(options, {"backend", "threads", "batch_size", "distance", "check"})
     return evaluation.evaluate(Path(bundle), source_of(data), _columns(columns), **given)
 
 
-def slim(bundle: Place, target: Place) -> None:
+def slim(bundle: Location, target: Location) -> None:
     """Copy only what `bundle` serves. The copy cannot serve the original, nor be calibrated."""
     slimming.slim(Path(bundle), Path(target))
 

@@ -15,10 +15,10 @@ def say(message: str) -> None:
     tqdm.write(printable(message), file=sys.stderr)
 
 
-class Progress:
-    """Of one step. `total` may be corrected on the way."""
+class Bar:
+    """Shows the progress of one step. `total` may be corrected on the way."""
 
-    def __init__(self, step: str, total: int, unit: str) -> None:
+    def __init__(self, step: str, total: int, unit: str = "row") -> None:
         self.total, self._step, self._unit, self._done = total, step, unit, 0
         self._began = self._said = monotonic()
         self._bar = tqdm(desc=step, total=total, unit=unit, disable=None, dynamic_ncols=True)
@@ -40,7 +40,3 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
-
-
-def bar(step: str, total: int, unit: str = "row") -> Progress:
-    return Progress(step, total, unit)

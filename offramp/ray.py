@@ -9,11 +9,14 @@ from typing import Any
 import pyarrow
 from ray import data, serve
 
-from offramp.runtime.errors import OfframpError
-from offramp.runtime.hub import repository_of
-from offramp.runtime.inputs import Input
+from offramp.runtime.backends.table import BACKENDS
+from offramp.runtime.bundle.hub import repository_of
+from offramp.runtime.bundle.schema import Kind
+from offramp.runtime.errors import OfframpError, look_up
+from offramp.runtime.inputs.parsing import Input
+from offramp.runtime.inputs.tables import normalized
 from offramp.runtime.loading import MAX_QUEUE
-from offramp.runtime.model import info_of, load
+from offramp.runtime.model import answers, info_of, load, queued_answers
 from offramp.serve.app import create_app
 from offramp.serve.inference import RAGGED, field_of, fields_of, input_names
 from offramp.serve.server import name_of
@@ -33,7 +36,7 @@ def application(
     deployment: dict[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """For `ray.serve.run`. It has the routes of `offramp serve`, and its handle has `answer`.
+    """Makes an application for `ray.serve.run`, with `offramp serve`'s routes and `answer`.
 
     `deployment` adds to Ray's deployment options, and `options` are those of `offramp.load`.
     """
@@ -59,11 +62,13 @@ def answer(
     actors: int = 1,
     threads: int = 1,
     batch_size: int = 512,
+    top_k: int | None = None,
     **options: Any,
 ) -> data.Dataset:
     """`dataset` with a column for each field of the results, named `prefix` and the field.
 
-    For a reranker, `text_pair` holds each query's list of documents.
+    For a reranker, `text_pair` holds each query's list of documents, and `top_k` cuts its ranking.
+    A row's own `top_k` and `prompt_name` are followed, as in `Model.predict`.
     """
     return dataset.map_batches(
         _Mapper,
@@ -71,6 +76,7 @@ def answer(
             _place(bundle),
             {"text": text, "text_pair": text_pair, "image": image},
             prefix,
+            {} if top_k is None else {"top_k": top_k},
             options | {"threads": threads},
         ),
         batch_format="pyarrow",
@@ -92,17 +98,20 @@ class Offramp:
         return create_app(self._service, self._api_key)
 
     async def answer(self, inputs: list[Input], **settings: Any) -> list[Any]:
-        """As `Model.apredict` or `Model.agenerate`."""
-        model = self._service.model
-        call: Any = model.agenerate if self._service.generates else model.apredict
-        return list(await call(inputs, **settings))
+        """Answers as `Model.apredict` or `Model.agenerate` does."""
+        return await queued_answers(self._service.model, inputs, **settings)
 
 
 class _Mapper:
     def __init__(
-        self, bundle: str, columns: dict[str, str], prefix: str, options: dict[str, Any]
+        self,
+        bundle: str,
+        columns: dict[str, str],
+        prefix: str,
+        settings: dict[str, Any],
+        options: dict[str, Any],
     ) -> None:
-        self._model, self._prefix = load(bundle, **options), prefix
+        self._model, self._prefix, self._settings = load(bundle, **options), prefix, settings
         self._columns = {field: columns[field] for field in input_names(info_of(self._model))}
 
     def __call__(self, table: Any) -> Any:
@@ -114,13 +123,14 @@ class _Mapper:
             raise OfframpError(
                 f"the column {self._prefix + taken[0]!r} exists; pass another prefix"
             )
-        columns = table.select(list(self._columns.values())).rename_columns(list(self._columns))
-        if info_of(model).kind == "queries" and not hasattr(
+        read = {field: x for x in names if (field := normalized(x)) in ("prompt_name", "top_k")}
+        read |= self._columns
+        columns = table.select(list(read.values())).rename_columns(list(read))
+        if info_of(model).kind is Kind.QUERIES and not hasattr(
             columns["text_pair"].type, "value_type"
         ):
             raise OfframpError("a batch may split a query's rows; give its documents as one list")
-        call: Any = model.generate if info_of(model).task == "generation" else model.predict
-        results = call(columns.to_pylist())
+        results = answers(model, columns.to_pylist(), **self._settings)
         for field, datatype in fields.items():
             kind = pyarrow.type_for_alias(_TYPES[datatype])
             values = [field_of(result, field) for result in results]
@@ -135,4 +145,5 @@ def _place(bundle: str | os.PathLike[str]) -> str:
 
 
 def _resources(threads: int, options: dict[str, Any]) -> dict[str, Any]:
-    return {"num_cpus": threads, "num_gpus": int(options.get("backend", "cpu") != "cpu")}
+    backend = look_up(BACKENDS, options.get("backend", "cpu"), "backend")
+    return {"num_cpus": threads, "num_gpus": 0 if backend.on_host else 1}

@@ -2,6 +2,8 @@
 
 A file that a manifest lists is never changed. New files are written first, under new names, and
 one rename of the manifest (or of a whole new bundle) makes them count.
+
+Windows cannot delete weights that a process has mapped. They are left, unlisted, for a later run.
 """
 
 import hashlib
@@ -17,13 +19,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from offramp.progress import say
-from offramp.runtime.bundle import sha256, staging_prefix, unfinished_exports
+from offramp.runtime.bundle.files import sha256, staging_prefix, unfinished_exports
+from offramp.runtime.bundle.schema import FORMAT_VERSION, MANIFEST, Document, Manifest, checksum
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.schema import FORMAT_VERSION, MANIFEST, Document, Manifest, checksum
 from offramp.runtime.version import __version__
 
 LOCK = ".lock"
 FOLDER_PREFIX = "model-"
+MARKS = "layer_01.*.onnx", "weights.served.0.bin"  # of a bundle's folder, and of a slim copy's
 STARTING_SECONDS = 60  # the longest that an export takes to lock its new folder
 
 
@@ -79,12 +82,15 @@ def sweep(root: Path) -> None:
     fields = json.loads((root / MANIFEST).read_bytes())
     for path in (root / fields["folder"]).iterdir():
         if path.name not in fields["files"] and path.is_file():
+            _try_to_delete(path)
+    for folder in set(_own_folders(root)) - {root / fields["folder"]}:  # as a crash leaves them
+        for path in folder.glob("*rows.*"):  # a ledger there may show its salt
             path.unlink()
 
 
 @contextmanager
 def locked(root: Path) -> Iterator[None]:
-    """One writer at a time. The system drops the lock of a process that dies."""
+    """Admits one writer at a time. The system drops the lock of a process that dies."""
     if (root / LOCK).is_symlink():
         raise OfframpError(f"{root / LOCK} is a link, and offramp writes through none; delete it")
     lock = FileLock(root / LOCK)
@@ -148,17 +154,35 @@ def _publish(folder: Path, root: Path) -> None:
     check_replaceable(root)
     with locked(root):
         old = _own_folders(root)
-        shutil.move(folder, root / folder.name)  # copies if `root` is a mount point
+        try:
+            folder.rename(root / folder.name)
+        except OSError:  # `root` is a mount point, or Windows has the new weights mapped
+            for path in shutil.copytree(folder, root / folder.name).iterdir():
+                sync(path)
         put(root, MANIFEST, (folder.parent / MANIFEST).read_bytes())
         for path in old:
-            shutil.rmtree(path)
+            _remove_replaced(path)
+
+
+def _remove_replaced(folder: Path) -> None:
+    """Removes a folder, its marks last, so that the next export knows it if a file stays."""
+    others = [x for x in folder.iterdir() if x.is_file() and not any(map(x.match, MARKS))]
+    if [path for path in others if not _try_to_delete(path)]:
+        say(f"Some files of {folder} could not be deleted; the next export tries again")
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _try_to_delete(path: Path) -> bool:
+    with suppress(PermissionError):
+        path.unlink()
+    return not path.exists()
 
 
 def _own_folders(root: Path) -> list[Path]:
-    """By name and by content: a user's `model-202501311200` has such a name too."""
+    """Finds a bundle's folders by name and content, as `model-202501311200` may be a user's."""
     named = root.glob(FOLDER_PREFIX + "[0-9a-f]" * 12)
-    marks = "layer_01.*.onnx", "weights.served.0.bin"  # the second is a slim copy's
-    return [x for x in named if any(any(x.glob(mark)) for mark in marks) and not x.is_symlink()]
+    return [x for x in named if any(any(x.glob(mark)) for mark in MARKS) and not x.is_symlink()]
 
 
 def sync(path: Path) -> None:

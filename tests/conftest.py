@@ -1,10 +1,11 @@
+import gc
 import os
 import shutil
 import subprocess
 import sys
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,19 +16,33 @@ from filelock import FileLock
 from hypothesis import settings
 
 import offramp
+from offramp import api
 from offramp.calibrate.encoder import costs as encoder_costs
 from offramp.calibrate.encoder.recording import Costs
 from offramp.calibrate.encoder.trials import EncoderTrials
-from offramp.calibrate.generation.timing import Costs as TokenCosts
-from offramp.calibrate.generation.timing import Stopwatch
+from offramp.calibrate.generation.timing import Stopwatch, TokenCosts
+from offramp.calibrate.generation.workbench import GeneratorWorkbench
+from offramp.calibrate.job import certify_bundle
+from offramp.calibrate.settings import Settings
 from offramp.export.job import export
 from offramp.graphs.flops import layer_flops
-from offramp.runtime.batches import PackedBatch
-from offramp.runtime.generation.batch import Batch
+from offramp.runtime.bundle.files import open_bundle
+from offramp.runtime.encoder.packed import PackedBatch
+from offramp.runtime.generation.batch import DecodingBatch
+from offramp.runtime.tasks import TASKS
 from offramp.runtime.tasks.ranking import Rank
-from tests import tiny, tiny_generators, tiny_pruned
+from tests import tiny, tiny_generators, tiny_pruned, tiny_students, tiny_tasks
 
 DRAFTED = 0.2  # of a pass: what a drafted token costs
+# Files and folders that `pytest -m quick` runs. They reach every layer, and take under two minutes.
+QUICK = """
+calibrate/guarantee/test_golden.py calibrate/test_levers.py calibrate/test_search.py
+data/test_rows.py data/test_splits.py data/test_tables.py evaluate export/encoder/test_heads.py
+export/encoder/test_int8.py graphs runtime/batching/test_batching.py runtime/bundle/test_files.py
+runtime/encoder/test_cascade.py runtime/encoder/test_gate.py runtime/generation/test_decoding.py
+runtime/inputs runtime/losses runtime/targets
+runtime/test_model.py serve/test_inference.py serve/test_plain.py ship test_project.py
+"""
 
 torch.set_num_threads(1)  # the models are tiny, and workers of `pytest -n` share the cores
 os.environ["OMP_NUM_THREADS"] = "1"  # the same for NumPy, in workers and the commands they start
@@ -35,11 +50,25 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    paths = [Path(__file__).parent / name for name in QUICK.split()]
+    assert all(path.exists() for path in paths)
+    for item in items:
+        if any(map(item.path.is_relative_to, paths)) and not item.get_closest_marker("hub"):
+            item.add_marker("quick")
+
+
+def pytest_collection_finish():
+    """The collector would walk all that torch and transformers have imported, again and again."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def one_thread_unless_asked():
     """A second one would spin against the other test worker."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("offramp.runtime.pipelines.usable_cpus", lambda: 1)
+        patch.setattr("offramp.runtime.backends.hardware.usable_cpus", lambda: 1)
         yield
 
 
@@ -51,10 +80,22 @@ def no_waiting_for_the_disk():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """The shared bundles' keys lie there, for all workers of `pytest -n`."""
+    folder = _shared(tmp_path_factory) / "shared-cache"
+    (folder / "keys").mkdir(parents=True, exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OFFRAMP_CACHE_DIR", str(folder))
+        yield folder
+
+
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path_factory, monkeypatch):
+def own_cache(shared_cache, tmp_path_factory, monkeypatch):
     """A report leaves the hashes of its rows there."""
-    monkeypatch.setenv("OFFRAMP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "keys").symlink_to(shared_cache / "keys")
+    monkeypatch.setenv("OFFRAMP_CACHE_DIR", str(folder))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -82,10 +123,21 @@ def fixed_costs():
     with pytest.MonkeyPatch.context() as patch:
         measured = encoder_costs.measure_costs
         patch.setattr(encoder_costs, "measure_costs", costs)
+        patch.setattr(encoder_costs, "student_ms", lambda *_: 0.1)
         patch.setattr(encoder_costs, "time_ratio", time_ratio)
-        patch.setattr("offramp.export.pruning.widths.attention_share", lambda *_: 0.5)
+        patch.setattr("offramp.export.encoder.pruning.widths.attention_share", lambda *_: 0.5)
         patch.setattr(EncoderTrials, "clock", clock)
         yield measured
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_training():
+    """Tiny models are soon learned. Only `with_student` trains one, so other rows run layers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("offramp.export.encoder.heads.predictor.TOKENS_SEEN", 200_000)
+        patch.setattr("offramp.export.encoder.heads.examples.MOST_SPLICES_A_ROW", 4)
+        patch.setattr("offramp.export.encoder.effort.STUDENT_TOKENS", 0)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -98,8 +150,9 @@ def real_sized_times():
             layers = np.concatenate([row.depths for row in decoded]).mean()
             tokens = sum(len(row.tokens) for row in decoded)
             layers *= 1 + sum(DRAFTED * row.drafted - row.accepted for row in decoded) / tokens
-            layers *= candidate.beams or watch._bench.info.num_beams
-            return layers * (3 if candidate.precision == "fp32" else 1) + 2 * (not candidate.screen)
+            layers *= candidate.value("beams", watch._bench.info.num_beams)
+            layers *= 3 if candidate.precision == "fp32" else 1
+            return layers + 2 * (not candidate.value("screen", False))
 
         return {candidate: time(candidate) for candidate in candidates}
 
@@ -116,10 +169,14 @@ class Exported:
     bundle: Path
 
 
+def _shared(factory):
+    base = factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
 def _once(factory, name, make):
     """`make` fills a folder, for all workers of `pytest -n`."""
-    base = factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"shared-{name}"
+    folder = _shared(factory) / f"shared-{name}"
     found = Exported(folder / "checkpoint", folder / "data.jsonl", folder / "bundle")
     with FileLock(f"{folder}.lock"):
         if not found.bundle.exists():
@@ -138,7 +195,8 @@ def _export(factory, family, inputs, config, **options):
 
 @pytest.fixture(scope="session")
 def classifier(tmp_path_factory, fixed_costs):
-    return _export(tmp_path_factory, "bert", tiny.texts(1200), {}, tolerance=0.1)
+    """It has no gate, so that every row takes the same way through the batches."""
+    return _export(tmp_path_factory, "bert", tiny.texts(1200), {}, tolerance=0.1, without="gate")
 
 
 @pytest.fixture(scope="session")
@@ -149,7 +207,12 @@ def regressor(tmp_path_factory, fixed_costs):
 @pytest.fixture(scope="session")
 def multi_label(tmp_path_factory, fixed_costs):
     config = {"problem_type": "multi_label_classification"}
-    return _export(tmp_path_factory, "distilbert", tiny.texts(800), config, tolerance=0.2)
+    with pytest.MonkeyPatch.context() as patch:  # a set of labels takes longer to learn
+        patch.setattr("offramp.export.encoder.heads.predictor.TOKENS_SEEN", 400_000)
+        patch.setattr("offramp.export.encoder.heads.examples.MOST_SPLICES_A_ROW", 8)
+        return _export(
+            tmp_path_factory, "distilbert", tiny.texts(800), config, tolerance=0.2, margin=1
+        )
 
 
 def _export_task(factory, task, source_in, rows, **options):
@@ -180,9 +243,30 @@ def zero_shot(tmp_path_factory, fixed_costs):
 
 
 @pytest.fixture(scope="session")
+def bundle_for(tmp_path_factory, fixed_costs):
+    """One whose exits pay, for each task beyond plain labels and scores."""
+
+    def make(task, folder):
+        family = "vit" if "image" in task else "bert"
+        source = tiny_tasks.checkpoint(folder / "checkpoint", task, family, damping=0.1)
+        rows = tiny_tasks.rows(task, 240 if TASKS[task].row_groups else 600)
+        api.export(source, folder / "bundle", rows, task=task, tolerance=0.25, threads=1)
+
+    return lambda task: _once(tmp_path_factory, task, partial(make, task)).bundle
+
+
+@pytest.fixture(scope="session")
 def pruned(tmp_path_factory, fixed_costs):
     """A bundle with pruned levels for each task, shared."""
     return lambda task: _once(tmp_path_factory, f"pruned-{task}", partial(tiny_pruned.export, task))
+
+
+@pytest.fixture(scope="session")
+def with_student(tmp_path_factory, fixed_costs):
+    """A bundle with a student, for each kind in `tiny_students.KINDS`, shared."""
+    return lambda kind: _once(
+        tmp_path_factory, f"student-{kind}", partial(tiny_students.export, kind)
+    )
 
 
 @pytest.fixture(scope="session")
@@ -194,8 +278,14 @@ def exported(tmp_path_factory, real_sized_times):
         source = tiny_generators.checkpoint(folder / "checkpoint", variant, **checkpoint or {})
         data = tiny.write_jsonl(folder / "data.jsonl", tiny.texts(rows))
         options = {"tolerance": 0.3, "max_new_tokens": 12, "threads": 1} | options
-        options = {"without": ("exits", "drafts")} | options  # their search takes longest
+        # Their search takes longest. The export itself leaves nothing out, so there are heads.
+        without = options.pop("without", ("exits", "drafts"))
+
+        def certify(bundle, splits, settings, ledger):
+            return certify_bundle(bundle, splits, replace(settings, without=without), ledger)
+
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("offramp.export.job.certify_bundle", certify)
             patch.setattr("offramp.export.generation.int8.MOST_READ", 1)
             patch.setattr("offramp.export.generation.int8.MOST_TOKENS", 1)  # so it takes the fewest
             export(str(source), folder / "bundle", data, None, {}, **options)
@@ -213,7 +303,7 @@ def plain(exported, tmp_path_factory):
 @pytest.fixture(scope="session")
 def translator(exported, tmp_path_factory):
     """A T5 whose exits pay."""
-    options = {"tolerance": 0.2, "without": "drafts"}
+    options = {"tolerance": 0.2, "without": ("drafts",)}
     make = partial(exported, "t5-1.1", 900, {"damping": 0.05}, prefix="kan lora ", **options)
     return _once(tmp_path_factory, "translator", make)
 
@@ -222,6 +312,20 @@ def translator(exported, tmp_path_factory):
 def bundle(classifier, tmp_path):
     """A copy that the test may change."""
     return shutil.copytree(classifier.bundle, tmp_path / "bundle")
+
+
+@pytest.fixture
+def copy(translator, tmp_path):
+    return shutil.copytree(translator.bundle, tmp_path / "bundle")
+
+
+@pytest.fixture
+def bench_of(tmp_path):
+    def make(bundle):
+        opened = open_bundle(shutil.copytree(bundle, tmp_path / "bench"))
+        return GeneratorWorkbench(opened, Settings(threads=1))
+
+    return make
 
 
 @pytest.fixture
@@ -273,7 +377,7 @@ def gate(monkeypatch):
         monkeypatch.setattr(owner, name, run)
 
     guard(PackedBatch, "run", lambda batch, _: len(batch._state["lengths"]))
-    guard(Batch, "step", lambda batch: len(batch.writings))
+    guard(DecodingBatch, "step", lambda batch: len(batch.sequences))
     yield made
     made.open()
 
@@ -294,7 +398,7 @@ def drifted(classifier):
     """Texts on which the classifier's bundle differs from its original, and others."""
     texts = tiny.texts(1500, seed=21)
     served, original = (offramp.load(classifier.bundle, full=x).predict(texts) for x in (0, 1))
-    differs = [a.label != b.label for a, b in zip(served, original, strict=True)]
+    differs = list(map(tiny.differs, served, original))
     return [[t for t, x in zip(texts, differs, strict=True) if x == side] for side in (True, False)]
 
 

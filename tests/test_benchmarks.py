@@ -7,7 +7,7 @@ import figures
 import numpy as np
 import pytest
 
-from tests.test_project import ROOT
+from tests import ROOT
 
 FOLDERS = ("encoders", "generators", "service", "validity")
 MODULES = [

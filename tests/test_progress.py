@@ -4,7 +4,7 @@ from offramp import progress
 def test_a_log_gets_a_line_with_an_estimate_now_and_then(monkeypatch, capsys):
     clock = iter(range(0, 1000, 20))
     monkeypatch.setattr(progress, "monotonic", lambda: next(clock))
-    with progress.bar("Training", 5, "step") as bar:
+    with progress.Bar("Training", 5, "step") as bar:
         for _ in range(5):
             bar.update()
     assert capsys.readouterr().err.splitlines() == [

@@ -3,25 +3,32 @@
 import ast
 import re
 import runpy
-from pathlib import Path
+from collections import Counter
+from graphlib import TopologicalSorter
 
 import click
 import pytest
 
 from offramp.cli.commands import cli
+from tests import ROOT
 
-ROOT = Path(__file__).parents[1]
 BELOW_CALIBRATE = {"runtime", "graphs", "data", "store", "progress"}
 MAY_IMPORT = {
     "runtime": set(),
     "graphs": {"runtime"},
     "data": {"runtime"},
     "calibrate": BELOW_CALIBRATE,
-    "export": {*BELOW_CALIBRATE, "calibrate", "torch", "transformers"},
+    "export": {*BELOW_CALIBRATE, "calibrate", "torch", "transformers", "sentence_transformers"},
     "profile": {*BELOW_CALIBRATE, "calibrate"},
     "doctor": {*BELOW_CALIBRATE, "calibrate"},
-    "cli": {*BELOW_CALIBRATE, "calibrate", "doctor", "export", "profile", "serve"},
+    "evaluate": {*BELOW_CALIBRATE, "calibrate"},
+    "ship": {*BELOW_CALIBRATE, "calibrate"},
     "serve": {"runtime"},
+}
+MAY_IMPORT["cli"] = BELOW_CALIBRATE | set(MAY_IMPORT)
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "offramp").rglob("*.py")
 }
 
 
@@ -37,9 +44,35 @@ def imports(path):
 def test_import_rules(part):
     names = [name for path in (ROOT / "offramp" / part).rglob("*.py") for name in imports(path)]
     ruled = [name for name in names if name.startswith(("offramp.", "torch", "transformers"))]
+    ruled += [name for name in names if name.startswith("sentence_transformers")]
     found = {name.removeprefix("offramp.").split(".")[0] for name in ruled}
-    assert part in found
+    assert found
     assert found - {part} <= MAY_IMPORT[part]
+
+
+def test_no_imports_form_a_cycle():
+    """Those inside functions count too, and those under `TYPE_CHECKING`."""
+
+    def module_of(name):
+        return name if name in SOURCES else name.rpartition(".")[0]
+
+    graph = {
+        name: {x for x in map(module_of, imports(path)) if x in SOURCES} - {name}
+        for name, path in SOURCES.items()
+    }
+    assert {*TopologicalSorter(graph).static_order()} == SOURCES.keys()
+
+
+def test_a_class_name_means_one_thing():
+    trees = (ast.parse(path.read_text("utf-8")) for path in SOURCES.values())
+    names = Counter(x.name for tree in trees for x in tree.body if isinstance(x, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]
+
+
+def test_only_the_migration_names_a_format():
+    named = re.compile(r"formats? \d|format_version *([<>]=?|[=!]=) *\d", re.IGNORECASE)
+    found = [name for name, path in SOURCES.items() if named.search(path.read_text("utf-8"))]
+    assert found == ["offramp.runtime.bundle.migrate"]
 
 
 WITHOUT = """

@@ -5,21 +5,22 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import pytest
 from service import crashes
 
 import offramp
 from offramp import OfframpError, store
-from offramp.calibrate.evaluate import evaluate
 from offramp.calibrate.job import calibrate
+from offramp.evaluate.job import evaluate
 from offramp.export.job import export
 from offramp.profile import job
 from offramp.profile.schema import Footprint
-from offramp.runtime import canaries
-from offramp.runtime.bundle import open_bundle, unfinished_exports
-from offramp.runtime.encoder_pipeline import task_of
+from offramp.runtime.bundle.files import open_bundle, unfinished_exports
+from offramp.runtime.encoder.pipeline import task_of
+from offramp.runtime.targets import canaries
 from tests import tiny
 
 
@@ -68,6 +69,55 @@ def test_a_new_export_replaces_the_bundle_and_keeps_the_users_files(classifier, 
     assert serving.predict(["kan lon"]) == before
 
 
+@contextmanager
+def weights_mapped():
+    """As on Windows, no weight file can be deleted, nor a folder that holds one be renamed."""
+
+    def refusing(function, refused):
+        def call(path, *more, **options):
+            if refused(Path(path)):
+                raise PermissionError(13, "The file is being used by another process", str(path))
+            return function(path, *more, **options)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "unlink", refusing(os.unlink, lambda x: x.suffix == ".bin"))
+        patch.setattr(os, "rename", refusing(os.rename, lambda x: any(x.rglob("*.bin"))))
+        yield
+
+
+@pytest.mark.parametrize("replacing", [True, False])
+def test_weights_that_cannot_be_deleted_are_left_for_the_next_export(bundle, replacing):
+    source = open_bundle(shutil.copytree(bundle, bundle.with_name("source")))
+    root = bundle if replacing else bundle.with_name("new")
+
+    def publish():
+        with store.staging(root) as folder:
+            shutil.copytree(source.folder, folder, dirs_exist_ok=True)
+            store.commit(folder.parent, source.manifest.model_copy(update={"folder": folder.name}))
+        assert open_bundle(root).folder.name == folder.name
+
+    with weights_mapped():
+        publish()
+    left = set(root.glob("model-*/*")) - set(open_bundle(root).folder.iterdir())
+    assert {path.suffix for path in left} == ({".bin", ".onnx"} if replacing else set())
+    publish()
+    assert len(list(root.glob("model-*"))) == 1
+    assert not unfinished_exports(root)
+
+
+def test_a_sweep_leaves_them_for_the_next_one(bundle):
+    folder = open_bundle(bundle).folder
+    for name in ("unlisted.bin", "unlisted.json"):
+        (folder / name).touch()
+    with weights_mapped():
+        store.sweep(bundle)
+    assert [path.name for path in folder.glob("unlisted.*")] == ["unlisted.bin"]
+    store.sweep(bundle)
+    assert not any(folder.glob("unlisted.*"))
+
+
 def test_exporting_again_on_the_same_rows_is_a_reuse(classifier, tmp_path, data):
     assert small_export(classifier, tmp_path / "bundle", data).rows.reused == 0
     assert small_export(classifier, tmp_path / "bundle", data).rows.reused == 42
@@ -87,7 +137,7 @@ def test_a_load_that_a_writer_overtakes_serves_the_new_bundle(
         small_export(classifier, bundle, data)
         return task_of(opened)
 
-    monkeypatch.setattr("offramp.runtime.encoder_pipeline.task_of", overtaken)
+    monkeypatch.setattr("offramp.runtime.encoder.pipeline.task_of", overtaken)
     assert offramp.load(bundle).certificate.tolerance == 0.25
 
 

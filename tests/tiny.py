@@ -83,11 +83,16 @@ def model(family="bert", auto=transformers.AutoModelForSequenceClassification, *
     return built.eval()
 
 
-def checkpoint(folder, family="bert", sample=None, **options):
-    """Saved with its logits spread over `sample`, so that every label occurs."""
+def checkpoint(folder, family="bert", sample=None, places=True, **options):
+    """Saved with its logits spread over `sample`, so that every label occurs.
+
+    Without `places` it ignores the order of words, which makes it easy for a student.
+    """
     built, encode = model(family, **options), tokenizer(family in ("bert", "albert", "electra"))
     last = getattr(built.classifier, "out_proj", built.classifier)
     with torch.no_grad():
+        if not places:
+            built.base_model.embeddings.position_embeddings.weight.zero_()
         logits = built(**encode(sample or texts(100), padding=True, return_tensors="pt")).logits
         scale = 2 / logits.std(0)
         last.weight *= scale[:, None]
@@ -101,6 +106,12 @@ def can_saturate(levels):
     """Whether any u8 inputs take the sum of two neighbouring products out of 16 bits."""
     parts = (np.maximum(sign * levels.astype(int), 0) for sign in (1, -1))
     return any((255 * (part[1:] + part[:-1]) > np.iinfo(np.int16).max).any() for part in parts)
+
+
+def differs(served, original):
+    """Whether a classifier's two results differ, by the default promise."""
+    moves = (abs(score - original.scores[label]) for label, score in served.scores.items())
+    return served.label != original.label or max(moves) > 0.25
 
 
 def pipeline(source, inputs, **options):

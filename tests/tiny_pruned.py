@@ -19,11 +19,15 @@ FAMILIES = {
 @contextmanager
 def pruning_tiny_models():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("offramp.export.pruning.levels.SMALLEST_LAYER", 0)
-        patch.setattr("offramp.export.pruning.levels.FEWEST_TUNE_ROWS", 0)
-        patch.setattr("offramp.export.pruning.sample.TOKENS", (2_000, 2_000))
-        patch.setattr("offramp.export.examples.MOST_SPLICES_A_ROW", 1)
-        patch.setattr("offramp.export.predictor.EPOCHS", (2, 2))
+        patch.setattr("offramp.export.encoder.pruning.levels.SMALLEST_LAYER", 0)
+        patch.setattr("offramp.export.encoder.pruning.levels.FEWEST_TUNE_ROWS", 0)
+        patch.setattr("offramp.export.encoder.pruning.levels.LEAST_GAIN", 0)
+        patch.setattr("offramp.export.encoder.pruning.sample.TOKENS", (2_000, 2_000))
+        patch.setattr("offramp.export.encoder.heads.examples.MOST_SPLICES_A_ROW", 1)
+        patch.setattr("offramp.export.encoder.heads.predictor.EPOCHS", (2, 2))
+        patch.setattr(
+            "offramp.calibrate.encoder.levers.rerun.MEMORY_WEIGHT", 0
+        )  # they gain too little
         yield
 
 
@@ -34,4 +38,6 @@ def export(task, folder):
         source = tiny_tasks.checkpoint(folder / "checkpoint", task, FAMILIES[task], 0.3)
         rows = tiny_tasks.rows(task, 180)
     with pruning_tiny_models():
-        api.export(source, folder / "bundle", rows, task=task, tolerance=TOLERANCE, threads=1)
+        # With so few neurons, every level moves the scores. These bundles promise the answers.
+        asked = {"task": task, "tolerance": TOLERANCE, "margin": 1, "label_tolerance": 1}
+        api.export(source, folder / "bundle", rows, threads=1, **asked)

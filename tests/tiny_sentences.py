@@ -38,8 +38,11 @@ def modular_cross_encoder(folder, family="bert", outputs=1):
     return folder / "model", CrossEncoder(str(folder / "model"), device="cpu")
 
 
-def nli(folder, family="bert", labels=NLI, damping=0.1):
-    """`damping` shrinks what the layers after the first add, so that exits pay."""
+def nli(folder, family="bert", labels=NLI, damping=0.1, places=True):
+    """`damping` shrinks what the layers after the first add, so that exits pay.
+
+    `places` is as in `tiny.checkpoint`.
+    """
     names = {"id2label": dict(enumerate(labels)), "label2id": {x: n for n, x in enumerate(labels)}}
     model = tiny.model(family, **names)
     with torch.no_grad():
@@ -48,6 +51,8 @@ def nli(folder, family="bert", labels=NLI, damping=0.1):
                 weight *= damping
             if name.startswith("classifier") or ".0.attention" in name:
                 weight *= 3
+            if "position_embeddings" in name:
+                weight *= places
     model.save_pretrained(folder)
     tiny.tokenizer(family in ("bert", "albert", "electra")).save_pretrained(folder)
     return folder

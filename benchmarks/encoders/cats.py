@@ -8,13 +8,13 @@ import numpy as np
 from encoders.recorded import inconsistent, recorded
 from encoders.works import Work
 
-from offramp.calibrate import conformal
 from offramp.calibrate.encoder.recording import Recording
+from offramp.calibrate.guarantee import conformal
+from offramp.calibrate.guarantee.pvalues import exact, fixed_sequence, p_value
 from offramp.calibrate.plan import Exits
-from offramp.calibrate.pvalues import exact, fixed_sequence, p_value
 from offramp.data.labels import gold_scores
 from offramp.graphs.spec import ExitHeads
-from offramp.runtime.bundle import open_bundle
+from offramp.runtime.bundle.files import open_bundle
 from offramp.runtime.tasks import scores_of
 
 TOLERANCES, DELTA, SPLITS = (0.05, 0.1), exact(0.05), 100

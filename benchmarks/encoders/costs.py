@@ -17,7 +17,7 @@ from encoders.works import Work
 from offramp.profile.job import profile
 from offramp.profile.schema import SERVED
 from offramp.profile.systems import unsplit
-from offramp.runtime.bundle import open_bundle
+from offramp.runtime.bundle.files import open_bundle
 
 PROFILED_ROWS = 128
 SCALES = (1, 10)

@@ -11,8 +11,8 @@ from encoders.works import Work
 
 import offramp
 from offramp import api
-from offramp.calibrate.encoder.backbones import plan_of
-from offramp.runtime.bundle import open_bundle
+from offramp.calibrate.kinds import plan_of
+from offramp.runtime.bundle.files import open_bundle
 
 # The comments are mild, so theirs are low: about 5% and 3% of the fit rows pass.
 THRESHOLDS = {"sst2": {"NEGATIVE": 0.99}, "moderation": {"toxic": 0.1, "insult": 0.01}}
@@ -42,13 +42,16 @@ def thresholds(work: Work) -> None:
 
     original, lines = decided(bundle, full=True)[0], []
     for name, root in (("labels", work.bundle()), ("thresholds", bundle)):
-        (served, depths), (policy, certificate) = decided(root), open_bundle(root).target("cpu")
+        (served, depths), opened = decided(root), open_bundle(root)
+        policy, certificate = opened.target("cpu")
         kept = ", ".join(
             f"{a} of {b}" for a, b in zip((served & original).sum(0), original.sum(0), strict=True)
         )
         speed = certificate.speed
         judged = (served != original).any(1).mean(), kept, np.mean(depths)
-        lines.append([name, str(plan_of(policy)), *judged, speed.reference_ms / speed.served_ms])
+        lines.append(
+            [name, str(plan_of(opened, policy)), *judged, speed.reference_ms / speed.served_ms]
+        )
     columns = {"serves": "{}", "decisions that differ": "{:.1%}", "kept above": "{}"}
     columns |= {"layers": "{:.2f}", "over fp32": "{:.2f}x"}
     figures.table(f"{work.task.title}, thresholds, {len(texts)} rows", columns, lines)

@@ -12,9 +12,9 @@ from harness import ask, race, start
 
 import offramp
 from offramp import api
-from offramp.calibrate.encoder.backbones import plan_of
-from offramp.runtime.bundle import open_bundle
-from offramp.runtime.losses import MIN_COSINE
+from offramp.calibrate.kinds import plan_of
+from offramp.runtime.bundle.files import open_bundle
+from offramp.runtime.losses.table import MIN_COSINE
 from offramp.runtime.tasks.embeddings import cosines
 
 
@@ -60,7 +60,7 @@ def compare(work: Work, rounds: int | None) -> None:
 
     found = api.evaluate(bundle, work.test_file, threads=work.threads)
     line = [
-        str(plan_of(open_bundle(bundle).target("cpu")[0])),
+        str(plan_of(opened := open_bundle(bundle), opened.target("cpu")[0])),
         apart,
         (found.disagreements, found.rows),
     ]

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from offramp.data.rows import read_rows
-from offramp.progress import bar
+from offramp.progress import Bar
 
 BATCH_SIZE = 16
 SORTED_TOGETHER = 8 * BATCH_SIZE  # so that a batch has little padding
@@ -40,7 +40,7 @@ def main(source: str, folder: Path, data: Path, count: int, learning_rate: float
     schedule = transformers.get_linear_schedule_with_warmup(
         optimizer, len(batches) // 10, len(batches)
     )
-    with bar(f"Fine-tuning {source}", len(rows)) as progress:
+    with Bar(f"Fine-tuning {source}", len(rows)) as progress:
         for batch in batches:
             texts = [row.input if row.input.text_pair else row.input.text for row in batch]
             inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")

@@ -10,7 +10,7 @@ from harness import HERE, run
 
 import offramp
 from offramp.data.rows import Row
-from offramp.runtime.inputs import Text
+from offramp.runtime.inputs.parsing import Text
 
 NAMES = ("wikiqa", "conll", "squad", "long_imdb", "images", "mnli", "toxic", "zero_shot")
 ODD = "🙂 In 東京, Zoë Müller ran a café. "

@@ -16,23 +16,25 @@ from harness import Results, Worker, ask, race, start
 
 import offramp
 from offramp import api
-from offramp.calibrate.encoder.backbones import plan_of
-from offramp.calibrate.pvalues import binomial_interval
+from offramp.calibrate.guarantee.pvalues import binomial_interval
+from offramp.calibrate.kinds import plan_of
 from offramp.graphs.spec import EncoderSpec, Mlp
 from offramp.graphs.weights import read_weight
-from offramp.runtime.bundle import Bundle, open_bundle
-from offramp.runtime.hardware import instructions
-from offramp.runtime.inputs import Picture
+from offramp.runtime.backends.hardware import instructions
+from offramp.runtime.bundle.files import Bundle, open_bundle
+from offramp.runtime.bundle.schema import Kind
+from offramp.runtime.inputs.parsing import Picture
 from offramp.runtime.tasks import TASKS
 
 # Without VNNI, OpenVINO's int8 is slower than its fp32, so it is no contender there.
 HAS_VNNI = "vnni" in instructions()
 BACKENDS = ("cpu", "openvino") if HAS_VNNI else ("cpu",)
-BATCH_SIZES = (1, 8, 32)
+BATCH_SIZES, RACED_SIZES = (1, 8, 32), (1, 32)  # in the heats, and in the races
+MINUTES = (3, 10, 30)
 HEAT_SHARE = 6  # every peer runs a sixth of the rows
 DRIFT = 4 / 3  # a peer this near to the heat's fastest may be the faster, so it goes on too
 FAR = 1.5  # times the fastest peer at batch 8
-LEVERS = ("precision", "pruning", "merging", "exits", "rerun")
+LEVERS = ("precision", "pruning", "merging", "exits", "rerun", "student", "gate")
 BATCHED_TURN = 128  # rows that a system answers before the next takes over
 OPTIMUM_GRAPHS = {
     "Optimum fp32, O2": "model_optimized.onnx",
@@ -47,13 +49,20 @@ def compare(work: Work, rounds: int | None) -> None:
     task, bundle = work.task, open_bundle(work.bundle())
     rows = [_as_sent(row.input) for row in work.test[: task.raced]]
     facts = TASKS[bundle.info.task]
-    own_steps = (facts.labelled and not facts.row_groups) or bundle.info.kind == "images"
+    own_steps = (facts.labelled and not facts.row_groups) or bundle.info.kind is Kind.IMAGES
     os.environ["STEPS_OF"] = "" if own_steps else str(bundle.root)  # read by the peers' workers
     peers, ours = peers_of(work), {}
     for tolerance in sorted(task.tolerances):
         level = f"at {tolerance * 100:g}%"
         if task.cut:
             ours[f"static cut {level}"] = [sys.executable, "static", *static_cut(work, tolerance)]
+        if task.alone:
+            ours[f"student alone {level}"] = [
+                sys.executable,
+                "offramp",
+                work.without_exits(tolerance),
+                "cpu",
+            ]
         for backend in BACKENDS:
             how = [sys.executable, "offramp", work.calibrated(tolerance, backend), backend]
             ours[f"offramp {level}, {backend}"] = how
@@ -68,7 +77,7 @@ def compare(work: Work, rounds: int | None) -> None:
         heats, answers = _heats({name: workers[name] for name in peers}, rows)
         _print_heats(work, heats, {n: _changed(bundle, x, original) for n, x in answers.items()})
         races = {}
-        for size in BATCH_SIZES:
+        for size in RACED_SIZES:
             # offramp splits a batch that would run slower whole, so a peer may do so too.
             allowed = [n for n in heats if n == size or 1 < n < size]
             best = {name: min((heats[n][name], n) for n in allowed) for name in peers}
@@ -85,6 +94,26 @@ def compare(work: Work, rounds: int | None) -> None:
             moved = sum(len(seen) > 1 for seen in by_row)
             print(f"\n{name}: {moved} of the rows change with batch size or order", flush=True)
     _print_levers(work)
+
+
+def by_minutes(work: Work, rounds: int | None) -> None:
+    """Races exports that worked for so many minutes against the default one, on all test rows."""
+    roots = {"default": work.bundle()} | {f"{n} minutes": work.in_minutes(n) for n in MINUTES}
+    rows = [_as_sent(row.input) for row in work.test]
+    with offramp.load(work.bundle(), full=True, threads=work.threads) as model:
+        original = [result.to_dict() for result in model.predict(rows)]
+    with ExitStack() as stack:
+        how = {name: (sys.executable, "offramp", root, "cpu") for name, root in roots.items()}
+        entrants = {n: (stack.enter_context(start(work.threads, *x)), 1) for n, x in how.items()}
+        ms, results = race(entrants, rows, rounds or work.task.rounds, BATCHED_TURN)
+    lines = []
+    for name, found in results.items():
+        depths = np.array([each["exit_layer"] for each in found])
+        changed = _changed(open_bundle(roots[name]), found, original) / len(rows)
+        gain = ms["default"] / ms[name]
+        lines.append([name, ms[name], gain, (depths == 0).mean(), depths.mean(), changed])
+    columns = {"ms": "{:.2f}", "gain": "{:.2f}x", "by the student": "{:.0%}", "layers": "{:.2f}"}
+    figures.table(f"{work.task.title}, by minutes", columns | {"differs": "{:.1%}"}, lines)
 
 
 def _as_sent(given: Any) -> Any:
@@ -124,7 +153,9 @@ def _print_heats(work: Work, heats: dict[int, dict[str, float]], changed: dict[s
         for name, count in changed.items()
     )
     figures.table(
-        f"{work.task.title}, heat", _by_size("{:.1f}") | {"rows that differ": "{}"}, lines
+        f"{work.task.title}, heat",
+        _by_size("{:.1f}", "batch {}", BATCH_SIZES) | {"rows that differ": "{}"},
+        lines,
     )
 
 
@@ -137,9 +168,11 @@ def _print_levers(work: Work) -> None:
         found = api.evaluate(root, work.test_file, backend=backend, threads=work.threads)
         gains = [certificate.speed.gains.get(lever) for lever in LEVERS]
         judged = (found.disagreement, found.rows), found.mean_depth, found.reruns / found.rows
-        lines.append([name, str(plan_of(policy)), *gains, *judged])
+        shares = (found.exits.get(0, 0) / sum(found.exits.values()), found.unfamiliar / found.rows)
+        lines.append([name, str(plan_of(open_bundle(root), policy)), *gains, *judged, *shares])
     columns = {"serves": "{}"} | dict.fromkeys(LEVERS, "{:.2f}")
     columns |= {"loss": "{:.4f} on {}", "layers": "{:.2f}", "share rerun": "{:.1%}"}
+    columns |= dict.fromkeys(("by the student", "unfamiliar"), "{:.1%}")
     figures.table(f"{work.task.title}, by lever", columns, lines)
 
 
@@ -165,8 +198,8 @@ def peers_of(work: Work) -> dict[str, list[Any]]:
     return peers
 
 
-def _by_size(form: str, name: str = "batch {}") -> dict[str, str]:
-    return {name.format(size): form for size in BATCH_SIZES}
+def _by_size(form: str, name: str, sizes: tuple[int, ...] = RACED_SIZES) -> dict[str, str]:
+    return {name.format(size): form for size in sizes}
 
 
 def _print_races(
@@ -194,8 +227,11 @@ def _print_races(
                 for x in r.get("exit_layers", [r.get("exit_layer", bundle.info.num_layers)])
             ]
         )
-        lines.append([name, *times, *gains, (changed / len(found), low, high), layers])
-    columns = _by_size("{:.2f}", "ms at {}") | _by_size("{:.2f}x", "gain at {}")
+        calls = [each["call_ms"] for each in races[1][1].get(name, ())]
+        spread = tuple(np.percentile(calls, [50, 99])) if calls else None
+        lines.append([name, *times, spread, *gains, (changed / len(found), low, high), layers])
+    columns = _by_size("{:.2f}", "ms at {}") | {"p50, p99 at 1": "{:.2f}, {:.1f}"}
+    columns |= _by_size("{:.2f}x", "gain at {}")
     columns |= {"differs (95% interval)": "{:.1%} ({:.1%} to {:.1%})", "layers": "{:.2f}"}
     figures.table(f"{work.task.title}, {work.task.raced} rows", columns, lines)
 

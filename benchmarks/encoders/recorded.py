@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 from encoders.works import Work
 
-from offramp.calibrate.encoder.workbench import BATCH_SIZE, Workbench
-from offramp.calibrate.losses import differs
+from offramp.calibrate.encoder.judge import differs
+from offramp.calibrate.encoder.workbench import BATCH_SIZE, EncoderWorkbench
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
-from offramp.progress import bar
-from offramp.runtime.bundle import open_bundle
-from offramp.runtime.encoder_pipeline import task_of
-from offramp.runtime.engine import Array
-from offramp.runtime.schema import ModelInfo
+from offramp.progress import Bar
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.files import open_bundle
+from offramp.runtime.bundle.schema import ModelInfo
+from offramp.runtime.encoder.pipeline import task_of
 from offramp.runtime.tasks import scores_of
 
 
@@ -30,7 +30,7 @@ def recorded(work: Work, precision: str, count: int | None = None) -> tuple[Arra
     path = work.folder / f"{bundle.manifest.folder}.{precision}.{len(rows)}.npz"
     if not path.exists():
         encode = task_of(bundle).tokenizer.encode
-        with _bench(work) as bench, bar(f"Recording in {precision}", len(rows)) as progress:
+        with _bench(work) as bench, Bar(f"Recording in {precision}", len(rows)) as progress:
             tokens = [encode(row.input) for row in rows]
             heads = bench.every_head(Plan(precision)).trace(tokens, BATCH_SIZE, progress.update)
         confidence = np.stack([head["confidence"] for head in heads[:-1]], 1)
@@ -40,10 +40,10 @@ def recorded(work: Work, precision: str, count: int | None = None) -> tuple[Arra
 
 
 @contextmanager
-def _bench(work: Work) -> Iterator[Workbench]:
+def _bench(work: Work) -> Iterator[EncoderWorkbench]:
     with tempfile.TemporaryDirectory() as folder:  # trial graphs are written into the bundle
         copy = shutil.copytree(work.bundle(), Path(folder) / "bundle")
-        yield Workbench(open_bundle(copy), Settings(threads=work.threads))
+        yield EncoderWorkbench(open_bundle(copy), Settings(threads=work.threads))
 
 
 def inconsistent(info: ModelInfo, served: Array, original: Array) -> Array:

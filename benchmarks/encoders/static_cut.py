@@ -6,13 +6,14 @@ import numpy as np
 from encoders.recorded import inconsistent, recorded
 from encoders.works import Work
 
-from offramp.calibrate.pvalues import exact, fixed_sequence, p_value
-from offramp.graphs.encoder import embed, layer
-from offramp.graphs.heads import predict
+from offramp.calibrate.guarantee.pvalues import exact, fixed_sequence, p_value
+from offramp.graphs.block import embed
+from offramp.graphs.encoder.forward import layer
+from offramp.graphs.encoder.heads import predict
+from offramp.graphs.encoder.stages import last_stage
 from offramp.graphs.layouts.packed import PackedGraph
 from offramp.graphs.spec import EncoderSpec, ExitHeads
-from offramp.graphs.stages import last_stage
-from offramp.runtime.bundle import open_bundle
+from offramp.runtime.bundle.files import open_bundle
 
 
 def static_cut(work: Work, tolerance: float) -> tuple[object, ...]:

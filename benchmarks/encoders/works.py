@@ -13,11 +13,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from encoders import abuse
 from harness import HERE, offramp, run
 
 from offramp.data.rows import Row, read_rows
-from offramp.runtime.bundle import read_manifest
-from offramp.runtime.inputs import Picture, Query
+from offramp.runtime.bundle.files import read_manifest
+from offramp.runtime.bundle.schema import Kind
+from offramp.runtime.inputs.parsing import Picture, Query, Text
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L12-v2"
@@ -26,6 +28,7 @@ TOPICS, HYPOTHESIS = (
     ("world politics", "sports", "business", "technology"),
     "This news is about {}.",
 )
+MILD = {"wmt_en_fr.heldout": 1500, "sst2.heldout": 2000, "wmt_en_de.heldout": 1400}
 EMBEDDERS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "mpnet": "sentence-transformers/all-mpnet-base-v2",
@@ -44,7 +47,7 @@ def _one_for_each_group(path: Path) -> Iterable[Row]:
 
 def _shuffled_queries(path: Path) -> Iterable[Row]:
     """In a file of shuffled pairs, the queries with the most candidates tend to turn up first."""
-    queries = list(read_rows(path, {}, "queries"))
+    queries = list(read_rows(path, {}, Kind.QUERIES))
     return random.Random(0).sample(queries, len(queries))
 
 
@@ -55,6 +58,14 @@ def _sentences_as_documents(data: Path) -> list[Row]:
         Row(Query(question, tuple(re.split(r"(?<=[a-z)]\.) +", context))), "")
         for question, context in texts.items()
     ][:3000]
+
+
+def _mild_traffic(path: Path) -> list[Row]:
+    """Readers' comments, sentences of reviews and of news, and a few abusive comments."""
+    texts = abuse.comments(100, 0)
+    for name, count in MILD.items():
+        texts += [row.input.text for row in _rows(path.with_name(f"{name}.jsonl.gz"))][:count]
+    return [Row(Text(text), "") for text in random.Random(0).sample(texts, len(texts))]
 
 
 def _fields(given: Any) -> list[dict[str, Any]]:
@@ -71,7 +82,7 @@ class Task:
     tolerances: tuple[float, ...]
     # For a task with one file: where its fit rows start, and its held-out rows start and end.
     cuts: tuple[int, int, int] | None = None
-    calibrated: int = 1700  # the first of the held-out rows
+    calibrated: int = 1700  # the first of the held-out rows; with 0, the export splits one file
     finetuning: tuple[int, float] | None = None  # on the first rows, at this learning rate
     flags: tuple[Any, ...] = ()
     kind: str = "text-classification"  # as Optimum names it
@@ -79,6 +90,7 @@ class Task:
     rounds: int = 3
     turn: int = 32  # rows that a system answers at batch 1, before the next takes over
     cut: bool = False  # a static cut is raced too
+    alone: bool = False  # and so is the student with no exits after it
     file: str | None = None  # its stem, if not the task's name
     grouped: bool = False  # the fit and calibration rows bring the rest of their groups
     read: Callable[[Path], Iterable[Row]] = _rows
@@ -86,10 +98,8 @@ class Task:
 
 
 TASKS = {
-    "sst2": Task("SST-2", SST2, (0.02, 0.01, 0.05), cut=True),
-    "ag_news": Task(
-        "AG News", MINILM, (0.05,), (3000, 4000, 7000), finetuning=(3000, 1e-4), cut=True
-    ),
+    "sst2": Task("SST-2", SST2, (0.02, 0.05), alone=True),
+    "ag_news": Task("AG News", MINILM, (0.05,), (3000, 4000, 7000), finetuning=(3000, 1e-4)),
     "stsb": Task(
         "STS-B",
         "cross-encoder/stsb-roberta-base",
@@ -104,10 +114,10 @@ TASKS = {
         "Comments",
         "unitary/toxic-bert",
         (0.02,),
-        (0, 500, 1500),
-        650,
-        raced=128,
-        file="wmt_en_fr.heldout",
+        (0, 4000, 5000),
+        0,
+        raced=256,
+        read=_mild_traffic,
     ),
     "zero_shot": Task(
         "AG News, zero-shot",
@@ -174,12 +184,17 @@ TASKS = {
 }
 # With exits as its main lever, for `decisions.thresholds`.
 TASKS["moderation"] = replace(TASKS["toxic"], flags=("--without", "pruning"))
+UNPRUNED = "_unpruned"  # the same for `defaults.compare`
+TASKS |= {
+    name + UNPRUNED: replace(task, flags=(*task.flags, "--without", "pruning"))
+    for name, task in TASKS.items()
+}
 
 
 class Work:
     def __init__(self, name: str, data: Path, root: Path, threads: int) -> None:
         self.task, self.root, self.folder, self.threads = TASKS[name], root, root / name, threads
-        self.name = name
+        self.name = name = name.removesuffix(UNPRUNED)
         self.folder.mkdir(parents=True, exist_ok=True)
         if self.task.cuts is None:
             self._first = data / f"{name}.train.jsonl.gz"
@@ -199,8 +214,9 @@ class Work:
             groups = ({row.group for row in part} for part in (fit, calibrated))
             fit, calibrated = ([x for x in _rows(self._first) if x.group in own] for own in groups)
         self.fit_file, self.test_file = self.write("fit", fit), self.write("test", self.test)
-        calibration = self.write("calibration", calibrated)
-        self._data = ["--data", self.fit_file, "--calibration-data", calibration]
+        self._data = ["--data", self.fit_file]
+        if calibrated:
+            self._data += ["--calibration-data", self.write("calibration", calibrated)]
 
     def _unpacked(self, archive: Path) -> Path:
         """A file that names the pictures in the archive's order, which is shuffled."""
@@ -227,6 +243,19 @@ class Work:
             options = ["--data", self._first, "--rows", rows, "--learning-rate", rate]
             run(sys.executable, HERE / "encoders/finetune.py", self.task.model, folder, *options)
         return str(folder)
+
+    def in_minutes(self, minutes: int) -> Path:
+        """Another export at the first tolerance, which works for so long."""
+        if not (bundle := self.folder / f"minutes-{minutes}").exists():
+            options = ["--tolerance", self.task.tolerances[0], "--threads", self.threads]
+            offramp("export", self.model(), bundle, *self._data, *options, "--minutes", minutes)
+        return bundle
+
+    def without_exits(self, tolerance: float) -> Path:
+        """The student alone before the whole model, certified in the same way."""
+        if not (bundle := self.folder / f"student-{tolerance}").exists():
+            self.recalibrate(bundle, "--tolerance", tolerance, "--without", "exits")
+        return bundle
 
     def bundle(self, tolerance: float | None = None) -> Path:
         """One export, and a recalibrated copy for each further tolerance."""

@@ -7,12 +7,12 @@ from time import perf_counter
 import click
 import numpy as np
 
-from offramp.runtime.backends import CPU
-from offramp.runtime.bundle import open_bundle
-from offramp.runtime.generation.loop import Decoder
-from offramp.runtime.generation.packed import PackedDecoding
+from offramp.runtime.backends.table import CPU
+from offramp.runtime.bundle.files import open_bundle
+from offramp.runtime.generation.decoding_loop import Decoder
+from offramp.runtime.generation.packed.runner import PackedDecoding
 from offramp.runtime.generation.pipeline import prompter_of
-from offramp.runtime.inputs import Text
+from offramp.runtime.inputs.parsing import Text
 
 TEXT = "The committee met on Tuesday, and agreed to publish its report before the end of the year."
 PLACES, AROUND = (20, 400), 10

@@ -14,20 +14,22 @@ import numpy as np
 from generators.scratch import workbench
 
 from offramp.calibrate.generation import replay
-from offramp.calibrate.generation.evaluate import quality
-from offramp.calibrate.generation.losses import Judge
+from offramp.calibrate.generation.levers.precision import in_precisions
+from offramp.calibrate.generation.levers.screen import Screened
+from offramp.calibrate.generation.losses import TextJudge
 from offramp.calibrate.generation.timing import Stopwatch
-from offramp.calibrate.generation.workbench import Workbench
+from offramp.calibrate.generation.workbench import GeneratorWorkbench
+from offramp.calibrate.guarantee.pvalues import p_value, passes
 from offramp.calibrate.plan import ORIGINAL, Plan
-from offramp.calibrate.pvalues import p_value, passes
 from offramp.calibrate.settings import Settings
 from offramp.data.labels import references_of
 from offramp.data.rows import Row, read_rows
-from offramp.runtime.engine import Array
-from offramp.runtime.generation.distances import DISTANCES
+from offramp.evaluate.generation import quality
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.encoder.exit_loop import NEVER
 from offramp.runtime.generation.schema import MEASURES
-from offramp.runtime.loop import NEVER
-from offramp.runtime.tokenizer import Tokens
+from offramp.runtime.inputs.tokenizer import Tokens
+from offramp.runtime.losses.distances import DISTANCES
 
 GRID = (0.99, 0.97, 0.95, *(step / 10 for step in range(9, 0, -1)))
 ALWAYS = -1.0  # below every classifier's confidence
@@ -56,7 +58,7 @@ def main(
     tune, calibration, test = (list(islice(rows, count)) for count in counts)
     with workbench(bundle, threads=threads) as bench:
         of_encoder = precision if bench.specs["fp32"].encoder else "fp32"
-        base = Plan(precision, encoder_precision=of_encoder, screen=True)
+        base = in_precisions(ORIGINAL, precision, of_encoder).using(Screened())
         paths, losses = paths_from(base, bench, tune), judge(bench, calibration)
         # A fine-tuned decoder drifts from the original, even where no token leaves.
         whole = base.with_exits({max(bench.heads["fp32"]): NEVER}, "classifier")
@@ -69,7 +71,7 @@ def main(
         print_table(bench, chosen, base, test)
 
 
-def paths_from(base: Plan, bench: Workbench, rows: Sequence[Row]) -> Paths:
+def paths_from(base: Plan, bench: GeneratorWorkbench, rows: Sequence[Row]) -> Paths:
     """With all exits live, as in the paper, and with those that save most on these rows."""
     depths, tokens = tuple(bench.heads["fp32"]), encoded(bench, rows)
     paths = {m: [base.with_exits(dict.fromkeys(depths, x), m) for x in GRID] for m in MEASURES}
@@ -86,13 +88,13 @@ def paths_from(base: Plan, bench: Workbench, rows: Sequence[Row]) -> Paths:
     return paths
 
 
-def encoded(bench: Workbench, rows: Sequence[Row]) -> list[Tokens]:
+def encoded(bench: GeneratorWorkbench, rows: Sequence[Row]) -> list[Tokens]:
     return [bench.prompter.encode(row.input) for row in rows]
 
 
-def judge(bench: Workbench, rows: Sequence[Row]) -> Callable[[Plan], Array]:
+def judge(bench: GeneratorWorkbench, rows: Sequence[Row]) -> Callable[[Plan], Array]:
     tokens = encoded(bench, rows)
-    against = Judge(DISTANCES["rouge-l"], bench.texts(bench.original(tokens, "The original")))
+    against = TextJudge(DISTANCES["rouge-l"], bench.texts(bench.original(tokens, "The original")))
     return cache(lambda plan: against.losses(bench.texts(bench.decode(plan, tokens, "Testing"))))
 
 
@@ -108,12 +110,12 @@ def last_to_pass(
 
 
 def print_table(
-    bench: Workbench, chosen: dict[str, Plan | None], base: Plan, rows: Sequence[Row]
+    bench: GeneratorWorkbench, chosen: dict[str, Plan | None], base: Plan, rows: Sequence[Row]
 ) -> None:
     tokens, references = encoded(bench, rows), list(map(references_of, rows))
     plans = list(dict.fromkeys(filter(None, chosen.values())))
     decoded = {plan: bench.decode(plan, tokens, "Judging") for plan in plans}
-    against = Judge(DISTANCES["rouge-l"], bench.texts(decoded[ORIGINAL]))
+    against = TextJudge(DISTANCES["rouge-l"], bench.texts(decoded[ORIGINAL]))
     ms = Stopwatch(bench, tokens, decoded[ORIGINAL], TIMED_TOKENS).times(plans, "Timing")
     lines = []
     for name, plan in chosen.items():

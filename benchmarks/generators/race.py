@@ -12,9 +12,9 @@ import numpy as np
 from harness import HERE, Results, ask, race, run, start
 
 from offramp.data.rows import read_rows
-from offramp.runtime.bundle import open_bundle
-from offramp.runtime.generation.distances import DISTANCES
-from offramp.runtime.hardware import cpu_name
+from offramp.runtime.backends.hardware import cpu_name
+from offramp.runtime.bundle.files import open_bundle
+from offramp.runtime.losses.distances import DISTANCES
 
 
 @click.command(help=__doc__)

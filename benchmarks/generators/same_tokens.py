@@ -12,13 +12,13 @@ import torch
 import transformers
 from generators.scratch import workbench
 
-from offramp.calibrate.plan import ORIGINAL, Plan
+from offramp.calibrate.generation.levers.drafts import Copying
+from offramp.calibrate.plan import ORIGINAL
 from offramp.data.rows import read_rows
 from offramp.runtime.generation.schema import GeneratorInfo
 
 TIE = 1e-4  # between transformers' scores for the two tokens
 COPIED = (2, 4, 8, 16)  # long drafts, so that many are wrong
-CONFIDENCE = 0.3
 
 
 @click.command(help=__doc__)
@@ -28,13 +28,11 @@ CONFIDENCE = 0.3
 @click.option("--batch-size", default=16)
 def main(bundle: Path, heldout: Path, count: int, batch_size: int) -> None:
     with workbench(bundle) as bench:
-        info, depths = bench.info, sorted(bench.heads["fp32"])
+        info = bench.info
         rows = [bench.prompter.encode(row.input) for row in islice(read_rows(heldout, {}), count)]
         plans = {"full": ORIGINAL}
         if not info.beams:
-            plans["copied drafts"] = Plan(copied=COPIED)
-        if depths and not (info.beams or info.finetuned):
-            plans["a head's drafts"] = Plan(drafter=(depths[len(depths) // 2], CONFIDENCE))
+            plans["copied drafts"] = ORIGINAL.using(Copying(COPIED))
         ours = {name: bench.decode(x, rows, "Decoding", batch_size) for name, x in plans.items()}
 
     gaps: dict[str, list[float]] = {name: [] for name in ours}
@@ -72,8 +70,8 @@ def written(
         found = model.generate(
             ids, attention_mask=mask, output_scores=True, return_dict_in_generate=True, **how
         )
-        for seat, tokens in enumerate(found.sequences[:, ids.shape[1] if causal else 1 :].tolist()):
-            yield tokens, [scores[seat] for scores in found.scores]
+        for slot, tokens in enumerate(found.sequences[:, ids.shape[1] if causal else 1 :].tolist()):
+            yield tokens, [scores[slot] for scores in found.scores]
 
 
 if __name__ == "__main__":

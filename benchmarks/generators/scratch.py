@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from offramp.calibrate.generation.workbench import Workbench
+from offramp.calibrate.generation.workbench import GeneratorWorkbench
 from offramp.calibrate.settings import Settings
-from offramp.runtime.bundle import open_bundle
+from offramp.runtime.bundle.files import open_bundle
 
 
 @contextmanager
-def workbench(bundle: Path, **settings: Any) -> Iterator[Workbench]:
+def workbench(bundle: Path, **settings: Any) -> Iterator[GeneratorWorkbench]:
     """On a copy, since trial graphs are written into the bundle."""
     with tempfile.TemporaryDirectory() as folder:
         copy = open_bundle(shutil.copytree(bundle, Path(folder) / "bundle"))
-        yield Workbench(copy, Settings(**settings))
+        yield GeneratorWorkbench(copy, Settings(**settings))

@@ -33,16 +33,6 @@ TASKS = {
         scripts=(("race",), ("gains", "--rows", 24), ("same_tokens", "--rows", 128)),
         rival=("--batch-size", 16),
     ),
-    "pruned": Task(
-        "google-t5/t5-small",
-        (
-            *("--tolerance", 0.1, "--prefix", "translate English to German: "),
-            *("--without", "exits", "--without", "drafts"),
-        ),
-        ("wmt_en_de.train", 0, 1200),
-        ("wmt_en_de.heldout", 0, 200),
-        scripts=(("gains", "--rows", 24),),
-    ),
     "beams": Task(
         "google-t5/t5-small",
         ("--tolerance", 0.05, "--beams", 4, "--prefix", "translate English to German: "),
@@ -122,7 +112,7 @@ TASKS = {
         scripts=(("race", "--race", 1, 16, 2), ("same_tokens", "--rows", 32)),
     ),
 }
-LONG_TEXTS = ("pruned", "continuations")
+LONG_TEXTS = ("en-de", "continuations")
 
 
 def measure(data: Path, work: Path, threads: int) -> None:

@@ -34,12 +34,13 @@ def offramp_system(threads: int, bundle: str, backend: str) -> Predict:
 
 def static_system(threads: int, bundle: str, graph: str, depth: str) -> Predict:
     """One graph, in offramp's own runtime."""
-    from offramp.runtime.backends import CPU
-    from offramp.runtime.bundle import open_bundle
-    from offramp.runtime.loading import Loaded, Options
+    from offramp.runtime.backends.table import CPU
+    from offramp.runtime.bundle.files import open_bundle
+    from offramp.runtime.bundle.schema import Policy, Stage
+    from offramp.runtime.kinds import open_pipeline
+    from offramp.runtime.loaded import Loaded
+    from offramp.runtime.loading import Options
     from offramp.runtime.model import Model
-    from offramp.runtime.pipelines import open_pipeline
-    from offramp.runtime.schema import Policy, Stage
 
     stage = Stage(graph=graph, depth=int(depth), threshold=None)
     policy = Policy(precision="int8", measure=None, stages=(stage,))
@@ -169,9 +170,9 @@ def _within_task(
 ) -> Predict:
     """A peer's model between offramp's steps, which are quicker than transformers' pipelines."""
     sys.path.insert(0, str(Path(__file__).parents[2]))
-    from offramp.runtime.bundle import open_bundle
-    from offramp.runtime.encoder_pipeline import task_of
-    from offramp.runtime.inputs import parse_inputs
+    from offramp.runtime.bundle.files import open_bundle
+    from offramp.runtime.encoder.pipeline import task_of
+    from offramp.runtime.inputs.parsing import parse_inputs
 
     task = task_of(open_bundle(bundle))
 
@@ -255,9 +256,12 @@ def main() -> None:
         # At batch 1 every row is a call of its own, as in a service.
         calls = [[row] for row in rows] if size == 1 else [rows]
         predict(rows[:2], size)  # back into the caches, after the other systems' turns
-        start = time.perf_counter()
-        results = [result for call in calls for result in predict(call, size)]
-        seconds = time.perf_counter() - start
+        results, seconds = [], 0.0
+        for call in calls:
+            start = time.perf_counter()
+            found = predict(call, size)
+            seconds += (took := time.perf_counter() - start)
+            results += [each | {"call_ms": 1000 * took} for each in found]
         print(json.dumps({"seconds": seconds, "results": results}), file=channel, flush=True)
 
 

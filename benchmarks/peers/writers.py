@@ -91,7 +91,7 @@ def llama_cpp_writer(threads: int, bundle: str, model: str) -> Predict:
 
 
 def _opened(bundle: str) -> tuple[Any, Any]:
-    from offramp.runtime.bundle import open_bundle
+    from offramp.runtime.bundle.files import open_bundle
 
     opened = open_bundle(Path(bundle))
     return opened.info, opened
@@ -99,7 +99,7 @@ def _opened(bundle: str) -> tuple[Any, Any]:
 
 def _as_texts(bundle: str, write: Callable[[Ids, int], Ids]) -> Predict:
     from offramp.runtime.generation.pipeline import prompter_of
-    from offramp.runtime.inputs import Text
+    from offramp.runtime.inputs.parsing import Text
 
     prompter = prompter_of(_opened(bundle)[1])
 

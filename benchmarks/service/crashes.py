@@ -16,7 +16,7 @@ from time import perf_counter
 from typing import Any
 
 import offramp
-from offramp.runtime.bundle import read_manifest
+from offramp.runtime.bundle.files import read_manifest
 
 HERE = "{}"  # in a command, the bundle
 UNSHARE = ["unshare", "--map-root-user", "--mount"]

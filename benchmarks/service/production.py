@@ -14,7 +14,7 @@ from service import crashes, serving
 
 import offramp
 from offramp.data.rows import read_rows
-from offramp.runtime.monitor import Monitor
+from offramp.runtime.audit.monitor import Monitor
 
 REQUESTS, KILLS, FULL_DISKS = 100_000, 20, 5
 LOOSE = 0.05  # the tolerance of the soak and the drift
@@ -36,7 +36,8 @@ def drift(work: Work, data: Path) -> None:
     bundle, tolerance = work.bundle(LOOSE), work.task.tolerances[0]
     rows = []
     for title, texts in streams.items():
-        with offramp.load(bundle, threads=work.threads, audit=offramp.Audit(1)) as model:
+        audit = offramp.Audit(1, on_alarm="log")  # so that the whole stream is audited
+        with offramp.load(bundle, threads=work.threads, audit=audit) as model:
             alarm = "none"
             for text in random.Random(0).sample(texts, len(texts)):
                 model.submit(text).result()

@@ -14,7 +14,8 @@ import figures
 from PIL import Image
 from service.traffic import Client, drive, posted, request, server
 
-from offramp.runtime.bundle import open_bundle
+from offramp.runtime.bundle.files import open_bundle
+from offramp.runtime.bundle.schema import Kind
 
 TIMEOUT = 1  # seconds
 AFTERWARDS = 1.5  # seconds, since the work may outlast its request
@@ -33,7 +34,7 @@ def png(edge, mode="1", kind="PNG"):
 def cases(info):
     """A small request, and the large ones by name."""
     ask = partial(request, "/generate" if info.task == "generation" else "/predict")
-    if info.kind == "images":
+    if info.kind is Kind.IMAGES:
         large = {
             "Four PNGs of 8,000 by 8,000": [png(8000)] * 4,
             "Two of them": [png(8000)] * 2,
@@ -42,7 +43,7 @@ def cases(info):
             "256 small pictures": [png(64)] * 256,
         }
         return ask([png(64)]), {name: ask(inputs) for name, inputs in large.items()}
-    if info.kind == "queries":
+    if info.kind is Kind.QUERIES:
         large = {
             "A query of 20 KB, 256 short texts": (prose(20_000), ["a mill"] * 256),
             "A query of 1 MB, 256 texts of 3.5 KB": (prose(1_000_000), [prose(3_500)] * 256),

@@ -16,12 +16,13 @@ import figures
 import numpy as np
 
 from offramp import OfframpError
+from offramp.calibrate.guarantee.pvalues import fixed_sequence
+from offramp.calibrate.guarantee.sample import make_sample
 from offramp.calibrate.job import make_splits
-from offramp.calibrate.pvalues import fixed_sequence
-from offramp.calibrate.sample import make_sample
 from offramp.calibrate.settings import Settings
 from offramp.data.ledger import Ledger
 from offramp.data.rows import read_rows
+from offramp.runtime.bundle.schema import Kind
 
 TOLERANCE, CONFIDENCE = 0.1, 0.95
 LEVELS = np.geomspace(0.005, 1, 100)
@@ -72,7 +73,8 @@ class Job:
         self.fitted = {row.input.text for row in self.first[1].fit}
 
     def splits(self, data, given=None, **options):
-        settings = Settings(TOLERANCE, CONFIDENCE, **options)
+        said = {"distinct": False} if self.traffic.repeats == 1 else {}  # or it looks like copies
+        settings = Settings(tolerance=TOLERANCE, confidence=CONFIDENCE, **said | options)
         return settings, make_splits(data, given, settings, self.ledger)
 
     def broken(self, settings, splits):
@@ -140,7 +142,7 @@ def routes(name, traffic, rng):
 
 TRAFFIC = {
     "rows": Traffic(500, 0.6),
-    "queries": Traffic(400, 0.6, "queries"),
+    "queries": Traffic(400, 0.6, Kind.QUERIES),
     "groups": Traffic(300, 0.3, most_in_group=4),
     "only frequent inputs": Traffic(600, 1),
 }

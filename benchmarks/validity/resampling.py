@@ -9,18 +9,18 @@ import figures
 import numpy as np
 
 from offramp.calibrate import search
-from offramp.calibrate.certify import certify, passed_plans
+from offramp.calibrate.encoder.levers import exits, precision
 from offramp.calibrate.encoder.trials import EncoderTrials
-from offramp.calibrate.encoder.workbench import Workbench
-from offramp.calibrate.levers import exits, precision
+from offramp.calibrate.encoder.workbench import EncoderWorkbench
+from offramp.calibrate.guarantee.certify import certify, passed_plans
+from offramp.calibrate.guarantee.sample import make_sample
 from offramp.calibrate.paths import Path as TestPath
 from offramp.calibrate.paths import frontier
 from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
 from offramp.calibrate.power import Power
-from offramp.calibrate.sample import make_sample
 from offramp.calibrate.settings import Settings
 from offramp.calibrate.trials import Trials
-from offramp.runtime.bundle import open_bundle
+from offramp.runtime.bundle.files import open_bundle
 
 
 class Recorded(EncoderTrials):
@@ -28,7 +28,8 @@ class Recorded(EncoderTrials):
 
     def __init__(self, recordings, costs, settings):
         Trials.__init__(self, settings, range(len(recordings[ORIGINAL].confidence)), replays=True)
-        self._recordings, self.costs = recordings, costs
+        self._recordings, self.costs, self._hardest = recordings, costs, {}
+        self.owners = np.arange(len(self.items))
         self.row_losses = cache(self._estimate_losses)
 
     def drawn(self, rng, count):
@@ -39,7 +40,7 @@ class Recorded(EncoderTrials):
     def proposed(self, draws):
         """What the levers that need no engine propose, and the power of a test of that size."""
         power = Power(self, "binomial", draws)
-        found = precision.for_encoder([Estimate(ORIGINAL, 0, 1)], self, power)
+        found = precision.propose([Estimate(ORIGINAL, 0, 1)], self, power)
         return exits.propose(found, self, power), power
 
 
@@ -64,7 +65,7 @@ def compare(work, tolerance=0.01, tune_rows=300, draws=700, resamples=100):
     settings = Settings(tolerance, threads=work.threads)
     with tempfile.TemporaryDirectory() as folder:  # trial graphs are written into the bundle
         bundle = open_bundle(shutil.copytree(work.bundle(), Path(folder) / "bundle"))
-        trials = EncoderTrials(Workbench(bundle, settings), work.heldout, "the pool")
+        trials = EncoderTrials(EncoderWorkbench(bundle, settings), work.heldout, "the pool")
         recordings = {Plan(p): trials.recording(Plan(p)) for p in settings.precisions}
         pool = Recorded(recordings, trials.costs, settings)
     found = {"One path": [], "δ divided": []}

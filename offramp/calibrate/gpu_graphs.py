@@ -1,15 +1,23 @@
 """A bundle's model as graphs for a GPU: whole, which is its reference there, or part by part."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from offramp import store
-from offramp.graphs.generation.spec import Exits, GeneratorSpec
-from offramp.graphs.generation.vocabulary import Choosing
+from offramp.graphs.generation.layout import Choosing
 from offramp.graphs.lowerings import encoder_graphs, generator_graphs, stored
-from offramp.graphs.spec import EncoderSpec, ExitHeads
-from offramp.runtime.bundle import AnyBundle, Bundle, bundle_of, reference_name, sha256
-from offramp.runtime.schema import PADDED, TERMS_FORMAT
+from offramp.graphs.spec import EncoderSpec, ExitHeads, GeneratorSpec, TokenExits
+from offramp.runtime.bundle.files import (
+    AnyBundle,
+    Bundle,
+    GeneratorBundle,
+    bundle_of,
+    reference_name,
+    sha256,
+)
+from offramp.runtime.bundle.schema import PADDED
+
+Stems = Iterator[tuple[str, int, bytes]]  # as `Part`, with only the stem of each name
 
 
 class Part(NamedTuple):
@@ -21,78 +29,68 @@ class Part(NamedTuple):
 def with_references(bundle: AnyBundle) -> AnyBundle:
     """The bundle with a reference for every GPU backend, so that `full=True` needs no calibration
     there. They are a few small files, which the next manifest lists."""
-    if not isinstance(bundle, Bundle) and bundle.info.beams:  # they run only on the CPU
+    if bundle.info.beams:  # they run only on the CPU
         return bundle
     names: list[str] = []
     for lowering in PADDED:
         if reference_name(lowering) in bundle.manifest.files:
             continue
-        with bundle.using_specs():
-            graphs = _whole(bundle, lowering)
-        files = {
-            role: store.put(bundle.folder, f"{role}.fp32.{lowering}.onnx", graph)
-            for role, graph in graphs.items()
-        }
+        whole = parts(bundle, lowering, "fp32", None)
+        files = {x.name.partition(".")[0]: store.put(bundle.folder, x.name, x.graph) for x in whole}
         names += files.values()
         (stage,) = bundle.reference.stages
         stages = (stage.model_copy(update={"graph": files.pop("whole")}),)
-        in_step = {} if isinstance(bundle, Bundle) else {"ragged": False}
-        policy = bundle.reference.model_copy(update={**files, **in_step, "stages": stages})
+        fields = bundle.reference.model_dump(exclude={"ragged"}) | files | {"stages": stages}
+        policy = bundle.policy_type.model_validate(fields)
         names.append(store.put(bundle.folder, reference_name(lowering), policy))
     files = bundle.manifest.files | {name: sha256(bundle.folder / name) for name in names}
-    version = bundle.manifest.format_version
-    if names and not isinstance(bundle, Bundle):  # earlier releases would feed its rules as masks
-        version = max(version, TERMS_FORMAT)
-    update = {"files": files, "format_version": version}
-    return bundle_of(bundle.root, bundle.manifest.model_copy(update=update))
+    return bundle_of(bundle.root, bundle.manifest.model_copy(update={"files": files}))
 
 
-def _whole(bundle: AnyBundle, lowering: str) -> dict[str, bytes]:
-    name = bundle.manifest.specs["fp32"]
-    if isinstance(bundle, Bundle):
-        last_stage = encoder_graphs(lowering, "fp32").last_stage
-        return {"whole": last_stage(bundle.read(name, EncoderSpec), 0)}
-    spec, graphs = bundle.read(name, GeneratorSpec), generator_graphs(lowering, "fp32", bundle.info)
-    found = {"whole": graphs.whole_graph(spec, Choosing(bundle.info.rules))}
-    if spec.encoder:
-        found["encoder"] = graphs.encoder_graph(spec.encoder)
-        found["cross"] = graphs.cross_graph(spec.decoder)
-    return found
+def parts(bundle: AnyBundle, lowering: str, precision: str, measure: str | None) -> Iterator[Part]:
+    """Gives every layer and every head as a graph of its own, in the order in which they run.
 
-
-def parts(bundle: AnyBundle, lowering: str, precision: str, measure: str) -> Iterator[Part]:
-    """Every layer and every head as a graph of its own, in the order in which they run.
-
-    `measure` is the confidence of an encoder's heads.
+    `measure` is the confidence of an encoder's heads. With None, the layers stay one graph.
     """
     bundle.require_whole()
+    write: Any = _of_encoder if isinstance(bundle, Bundle) else _of_generator
     with bundle.using_specs():
-        for stem, depth, graph in _parts(bundle, lowering, precision, measure):
+        for stem, depth, graph in write(bundle, lowering, precision, measure):
             yield Part(f"{stem}.{precision}.{lowering}.onnx", depth, graph)
 
 
-def _parts(
-    bundle: AnyBundle, lowering: str, precision: str, measure: str
-) -> Iterator[tuple[str, int, bytes]]:
-    last, name = bundle.info.num_layers, bundle.manifest.specs[stored(precision)]
-    if isinstance(bundle, Bundle):
-        encoder, graphs = bundle.read(name, EncoderSpec), encoder_graphs(lowering, precision)
-        heads = bundle.read(bundle.info.heads, ExitHeads).heads
-        for depth in range(1, last + 1):
-            yield f"layer_{depth:02}", depth, graphs.layer_graph(encoder, depth)
-            if depth in heads:
-                head = graphs.head_graph(encoder, heads[depth], bundle.info.task, measure)
-                yield f"head_{depth:02}", depth, head
-        yield f"head_{last:02}", last, graphs.classifier_graph(encoder)
+def _of_encoder(bundle: Bundle, lowering: str, precision: str, measure: str | None) -> Stems:
+    spec = bundle.read(bundle.manifest.specs[stored(precision)], EncoderSpec)
+    graphs, last = encoder_graphs(lowering, precision), bundle.info.num_layers
+    if measure is None:
+        yield "whole", last, graphs.last_stage(spec, 0)
         return
-    spec = bundle.read(name, GeneratorSpec)
-    writers = generator_graphs(lowering, precision, bundle.info)
-    exits = bundle.read(bundle.info.heads, Exits).by_precision["fp32"]
-    if spec.encoder:
-        yield "encoder", 0, writers.encoder_graph(spec.encoder)
-        yield "cross", 0, writers.cross_graph(spec.decoder)
+    heads = bundle.read(bundle.info.heads, ExitHeads).heads
     for depth in range(1, last + 1):
-        yield f"layer_{depth:02}", depth, writers.stage_graph(spec, depth - 1, depth)
+        yield f"layer_{depth:02}", depth, graphs.layer_graph(spec, depth)
+        if head := heads.get(depth):
+            yield (
+                f"head_{depth:02}",
+                depth,
+                graphs.head_graph(spec, head, bundle.info.task, measure),
+            )
+    yield f"head_{last:02}", last, graphs.classifier_graph(spec)
+
+
+def _of_generator(
+    bundle: GeneratorBundle, lowering: str, precision: str, measure: str | None
+) -> Stems:
+    spec, info = bundle.read(bundle.manifest.specs[stored(precision)], GeneratorSpec), bundle.info
+    graphs, how = generator_graphs(lowering, precision, info), Choosing(info.rules)
+    if spec.encoder:
+        yield "encoder", 0, graphs.encoder_graph(spec.encoder)
+        yield "cross", 0, graphs.cross_graph(spec.decoder)
+    if measure is None:
+        yield "whole", info.num_layers, graphs.whole_graph(spec, how)
+        return
+    exits = bundle.read(info.heads, TokenExits).by_precision["fp32"]
+    for depth in range(1, info.num_layers + 1):
+        yield f"layer_{depth:02}", depth, graphs.stage_graph(spec, depth - 1, depth)
         if depth in exits:
-            yield f"head_{depth:02}", depth, writers.head_graph(spec, exits[depth])
-    yield "vocabulary", last, writers.vocabulary_graph(spec, Choosing(bundle.info.rules), True)
+            yield f"head_{depth:02}", depth, graphs.head_graph(spec, exits[depth])
+    yield "vocabulary", info.num_layers, graphs.vocabulary_graph(spec, how, True)

@@ -1,26 +1,31 @@
 """A calibration from end to end: read the rows, split them, and certify the bundle."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from offramp import store
 from offramp.calibrate.calibration import calibrate_on
-from offramp.calibrate.float_levels import with_float_levels
 from offramp.calibrate.gpu_graphs import with_references
+from offramp.calibrate.inherit import last_columns, require_groups, settings_for
+from offramp.calibrate.kinds import levers_for
 from offramp.calibrate.settings import Settings
-from offramp.calibrate.target import served_or_newest
+from offramp.data.formats import rereadable
+from offramp.data.history import remember
+from offramp.data.keys import keep_key, missing_key, open_ledger, sealed
 from offramp.data.labels import references_of
 from offramp.data.ledger import Ledger
-from offramp.data.rows import Row, Source, read_rows
-from offramp.data.splits import MOST, MOST_DECODED, Splits, split
-from offramp.runtime.backends import BACKENDS, SPARE
-from offramp.runtime.bundle import AnyBundle, Bundle, open_bundle, read_manifest
-from offramp.runtime.certificate import Certificate
+from offramp.data.leftover import may_be_exports_file
+from offramp.data.rows import Row, Source, has_groups, read_rows
+from offramp.data.splits import Splits, split
+from offramp.runtime.backends.hardware import thread_count
+from offramp.runtime.backends.table import BACKENDS
+from offramp.runtime.bundle.certificate import Certificate
+from offramp.runtime.bundle.files import AnyBundle, Bundle, open_bundle, read_manifest
+from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.losses import certified_name, own_loss_name
-from offramp.runtime.pipelines import full_model, thread_count
-from offramp.runtime.schema import Kind
+from offramp.runtime.kinds import full_model
 
 
 def calibrate(
@@ -30,15 +35,24 @@ def calibrate(
     columns: Mapping[str, str],
     **options: Any,
 ) -> Certificate:
-    """Recalibrate in place. The levels that `options` leaves out stay as last certified."""
+    """Recalibrate in place. The terms that the user leaves out stay as last certified."""
     Bundle(root, read_manifest(root)).require_whole()  # before the lock, which creates the folder
     with store.locked(root):
         bundle = open_bundle(root)
-        settings = Settings.of(options, _last_levels(bundle, options)).for_task(bundle.info.task)
-        BACKENDS[settings.backend].environment()  # refuses a missing GPU before the long work
-        ledger = bundle.read(bundle.manifest.ledger, Ledger)
-        files = read_files(data, calibration_data, columns, bundle.info.kind)
-        return certify_bundle(bundle, make_splits(*files, settings, ledger), settings)
+        settings, kind = settings_for(bundle, options, columns), bundle.info.kind
+        # These refuse an unknown lever and a missing GPU before the long work.
+        levers_for(settings)
+        BACKENDS[settings.backend].environment()
+        data, calibration_data = rereadable(data), calibration_data and rereadable(calibration_data)
+        rows, given = read_files(data, calibration_data, columns, kind, last_columns(bundle))
+        require_groups(bundle, any(row.group is not None for row in given or rows), columns)
+        settings = with_waiver_spent(settings, calibration_data or data, columns, kind)
+        ledger = _ledger_for(bundle, [rows, given] if given else [rows], settings.fresh)
+        splits = make_splits(rows, given, settings, ledger)
+        certificate = certify_bundle(bundle, splits, settings, ledger)
+        if ledger.lacks_key:
+            remember(bundle, "calibrated", splits.calibration_rows)
+        return certificate
 
 
 def read_files(
@@ -46,11 +60,37 @@ def read_files(
     calibration_data: Source | None,
     columns: Mapping[str, str],
     kind: Kind | None = None,
+    usual: Mapping[str, str] | None = None,
 ) -> tuple[list[Row], list[Row] | None]:
-    rows = list(read_rows(data, columns, kind))
+    rows = list(read_rows(data, columns, kind, usual))
     if calibration_data is None:
         return rows, None
-    return rows, list(read_rows(calibration_data, columns, kind))
+    return rows, list(read_rows(calibration_data, columns, kind, usual))
+
+
+def with_waiver_spent(
+    settings: Settings, source: Source, columns: Mapping[str, str], kind: Kind
+) -> Settings:
+    """`--column group=` is recorded only where it hides a column, and so hides no later file's."""
+    if columns.get("group") != "" or has_groups(source, columns, kind):
+        return settings
+    return replace(settings, columns={k: x for k, x in settings.columns.items() if k != "group"})
+
+
+def _ledger_for(bundle: AnyBundle, files: Sequence[Sequence[Row]], fresh: bool) -> Ledger:
+    """The bundle's ledger. Only rows that the user calls fresh may do without its key."""
+    ledger = open_ledger(bundle, *files)
+    if ledger.lacks_key:
+        if fresh:
+            return ledger
+        remedy = "pass --fresh if they are a new sample of traffic"
+        if ledger.sealed_key:
+            remedy += ", give the export's whole file as --data and these as --calibration-data"
+        raise missing_key(ledger, "it cannot tell whether these rows trained the heads", remedy)
+    for rows in files:  # a key that is not sealed yet is sealed once the export's file turns up
+        if ledger.sealed_key is None and may_be_exports_file(rows, ledger):
+            ledger = sealed(ledger, rows)
+    return ledger
 
 
 def make_splits(
@@ -66,58 +106,40 @@ def make_splits(
         distinct=settings.distinct,
         fresh=settings.fresh,
         ledger=ledger,
-        most_rows=MOST_DECODED if settings.generation else MOST,
+        most_rows=settings.most_rows,
     )
     if settings.worst_in_group and not splits.grouped:
         raise OfframpError(
             "the group loss is `worst`, and the rows have no `group` column; name one with "
             "--column group=NAME, or pass --group-loss mean"
         )
-    if settings.conditional and not settings.generation:
+    if settings.conditional:
         for row in splits.calibration_rows:
             if row.label is None:
                 raise OfframpError(
-                    f"{row.where}: no label, and --conditional needs one on every row"
+                    f"{row.where}: no label, and --conditional needs one on every row; name their "
+                    "column with --column label=NAME, or pass --no-conditional"
                 )
     if settings.consistency == "risk":
         for row in (*splits.tune, *splits.calibration_rows):
             if not references_of(row):
                 raise OfframpError(
-                    f"{row.where}: no references, and --consistency risk needs them on every row"
+                    f"{row.where}: no references, and --consistency risk needs them on every row; "
+                    "name their column with --column references=NAME, or pass --consistency textual"
                 )
     return splits
 
 
-def certify_bundle(bundle: AnyBundle, splits: Splits, settings: Settings) -> Certificate:
+def certify_bundle(
+    bundle: AnyBundle, splits: Splits, settings: Settings, ledger: Ledger
+) -> Certificate:
+    """`ledger` is the bundle's, as `open_ledger` gives it."""
+    if not ledger.lacks_key:
+        keep_key(ledger)  # before the bundle comes to depend on it
     try:
         bundle = with_references(bundle)
-        if (
-            isinstance(bundle, Bundle)
-            and settings.prunes
-            and {"fp16", SPARE} & {*settings.precisions}
-        ):
-            bundle = with_float_levels(bundle)
         if not BACKENDS[settings.backend].checked_at_export:
             full_model(bundle, settings.backend, thread_count(settings.threads))  # checks itself
-        return calibrate_on(bundle, splits, settings)
+        return calibrate_on(bundle, splits, settings, ledger)
     finally:
         store.sweep(bundle.root)
-
-
-def _last_levels(bundle: AnyBundle, options: Mapping[str, Any]) -> dict[str, Any]:
-    target = served_or_newest(bundle, options.get("backend", "cpu"), options.get("threads"))
-    if target is None:
-        return {}
-    last = bundle.certificate(target.certificate)
-    kept = {"tolerance", "confidence", "consistency", "labels", "hypothesis", "min_cosine"}
-    # Each of these three names what a classifier's promise is about, so one replaces the others.
-    own = options.get("distance") == own_loss_name(bundle.info.task)
-    if not (own or options.keys() & {"margin", "thresholds"}):
-        kept |= {"margin", "thresholds"}
-    levels = last.model_dump(include=kept, exclude_none=True)
-    levels["per_class"] = bool(last.by_class)
-    levels["group_loss"] = "worst" if last.worst_in_group else "mean"
-    levels["top_k"] = last.settings.get("top_k")
-    if "distance" not in options:
-        levels["distance"] = certified_name(bundle.info.task, last)
-    return levels

@@ -12,10 +12,10 @@ from fractions import Fraction
 import numpy as np
 from scipy import special
 
+from offramp.calibrate.guarantee.pvalues import p_value, passes
 from offramp.calibrate.plan import Estimate
-from offramp.calibrate.pvalues import p_value, passes
 from offramp.calibrate.trials import Trials
-from offramp.runtime.engine import Array
+from offramp.runtime.backends.engine import Array
 
 QUANTILES = (np.arange(32) + 0.5) / 32
 TRUST = 0.98  # that the tune rows tell the truth about a path: they may come from another file
@@ -29,7 +29,7 @@ class Power:
     for_curve: bool = False  # the plans are wanted for tighter tolerances too
 
     def chances(self, losses: Sequence[float], level: Fraction) -> Array:
-        """For plans with these mean losses, as if each loss were either zero or of one size."""
+        """Gives each mean loss's chance to pass, as if each loss were zero or of one size."""
         size = 1.0 if self.test == "binomial" else self.tune.loss_size
         if not level or (most := self._most_losses(size, level)) < 0:
             return np.zeros(len(losses))
@@ -39,13 +39,13 @@ class Power:
         return np.asarray(special.bdtr(most, self.draws, rates).mean(1))
 
     def slower(self, steps: Sequence[Estimate], level: Fraction, times: Array) -> Array:
-        """For each of `times`, the chance that nothing so fast passes on this path."""
+        """Gives, for each of `times`, the chance that nothing so fast passes on this path."""
         reached = TRUST * np.minimum.accumulate(self.chances([each.loss for each in steps], level))
         first_as_fast = (np.array([each.time for each in steps]) > times[:, None]).sum(1)
         return np.asarray(1 - np.r_[reached, 0][first_as_fast])
 
     def expected_time(self, steps: Sequence[Estimate], otherwise: float) -> float:
-        """Of a path with half of δ, where a plan that takes `otherwise` is there in any case."""
+        """Gives a path's expected time with half of δ, beside a plan that takes `otherwise`."""
         times = np.unique([*(each.time for each in steps if each.time < otherwise), otherwise])
         slower = self.slower(steps, self.tune.settings.delta / 2, times[:-1])
         return float(times[0] + np.diff(times) @ slower)

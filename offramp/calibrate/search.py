@@ -7,7 +7,7 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
-from offramp.calibrate.levers import levers_for
+from offramp.calibrate.lever import Lever
 from offramp.calibrate.paths import Path, frontier, shortened
 from offramp.calibrate.plan import ORIGINAL, Estimate
 from offramp.calibrate.power import Power
@@ -19,19 +19,19 @@ MOST_PATHS = 6
 RESERVED = 4
 
 
-def estimates(power: Power) -> list[Estimate]:
-    """Every plan that the levers propose. Each lever starts from what the last one left."""
+def estimates(levers: Sequence[Lever], power: Power) -> list[Estimate]:
+    """Collects the plans that the levers propose. Each starts from what the last one left."""
     found = [Estimate(ORIGINAL, 0.0, 1.0)]
-    for lever in levers_for(power.tune.settings):
-        found = lever.propose(found, power.tune, power)
+    for lever in levers:
+        found = [x for x in lever.propose(found, power.tune, power) if x.loss < np.inf]
     return found
 
 
 def paths(found: Sequence[Estimate], power: Power) -> list[Path]:
     """A path for each backbone, so that a chance failure of one does not block another.
 
-    Along a path only the exits and the rerun grow bolder, so a plan that fails rarely hides one
-    that would pass.
+    Along a path only the thresholds and the rerun grow bolder, so a plan that fails rarely hides
+    one that would pass.
     """
     tune, backbones = power.tune, defaultdict(list)
     for each in found:

@@ -1,33 +1,34 @@
 """What the user asks of a calibration, checked before any long work."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from numbers import Real
 from typing import Any, Self
 
-from offramp.calibrate.pvalues import exact, fewest_rows
-from offramp.graphs.heads import CONFIDENCES
-from offramp.runtime.backends import BACKENDS, SPARE, require_generation
-from offramp.runtime.errors import OfframpError, look_up
+from offramp.calibrate.guarantee.pvalues import exact, fewest_rows
+from offramp.calibrate.plan import Estimate
+from offramp.data.splits import MOST, MOST_DECODED
+from offramp.graphs.encoder.heads import CONFIDENCES
+from offramp.runtime.backends.table import BACKENDS, BF16, require_task
+from offramp.runtime.bundle.schema import GENERATION, Terms
+from offramp.runtime.errors import OfframpError, look_up, require_count
 from offramp.runtime.generation.schema import MEASURES
-from offramp.runtime.losses import MIN_COSINE, Given, Loss, loss_for
-from offramp.runtime.pipelines import require_count
-from offramp.runtime.schema import Terms
+from offramp.runtime.losses.custom import Given
+from offramp.runtime.losses.table import MARGIN, MIN_COSINE, Loss, loss_for
 from offramp.runtime.tasks import TASKS, Task
 from offramp.runtime.tasks.zero_shot import HYPOTHESIS, check_terms
 
 METHODS = ("ltt", "shared", "independent")
 CONSISTENCIES = ("textual", "risk")
 BOUNDS = ("betting", "hoeffding")
-# Those of `levers.LEVERS` that `--without` may name.
-OPTIONAL_LEVERS = ("exits", "pruning", "rerun", "merging", "drafts", "screen")
 GROUP_LOSSES = ("mean", "worst")
 CALM_TEMPERATURE = 4.0
+LABEL_TOLERANCE = 0.1
 FOR_ONE_TASK = {
-    "generation": ("consistency", "bound", "decay", "no_screen"),
+    GENERATION: ("consistency", "bound", "decay"),
     "reranking": ("top_k",),
     "zero-shot": ("labels", "hypothesis"),
     "embedding": ("min_cosine",),
@@ -37,6 +38,7 @@ FOR_ONE_TASK = {
 @dataclass(frozen=True)
 class Settings:
     tolerance: float = 0.02
+    label_tolerance: float | None = None  # as the user gave it
     confidence: float = 0.95
     method: str = "ltt"
     precision: str = "auto"
@@ -50,7 +52,9 @@ class Settings:
     conditional: bool = False
     per_class: bool = False
     group_loss: str = "mean"
-    distinct: bool = False
+    distinct: bool | None = None  # False: repeats are real traffic, however many they are
+    # By field, the columns that the promise depends on: those of groups, labels and references.
+    columns: Mapping[str, str] = field(default_factory=dict)
     fresh: bool = False
     threads: int | None = None
     batch_size: int = 1  # the one at which configurations are timed
@@ -59,10 +63,11 @@ class Settings:
     consistency: str | None = None
     bound: str | None = None
     decay: str | None = None  # "none", or a temperature; by default the search chooses
-    no_screen: bool = False
     without: tuple[str, ...] = ()
-    generation: bool = False  # set by `for_task`, as is the next
-    graded: bool = False  # an encoder's loss may lie between 0 and 1
+    # `for_task` sets the rest.
+    task: str = ""
+    graded: bool = False  # the loss may lie between 0 and 1
+    most_rows: Mapping[str, int] = field(default_factory=lambda: MOST)  # of each split
 
     def __post_init__(self) -> None:
         for flag, level in (("--tolerance", self.tolerance), ("--confidence", self.confidence)):
@@ -70,6 +75,11 @@ class Settings:
                 raise OfframpError(f"{flag} must lie between 0 and 1 (0.05 is 5%), got {level:g}")
         if self.margin is not None and not 0 < self.margin < math.inf:
             raise OfframpError(f"--margin must be a number above 0, got {self.margin:g}")
+        if not (self.label_tolerance in (None, 1) or _is_chance(self.label_tolerance)):
+            raise OfframpError(
+                "--label-tolerance must be above 0 and at most 1 (0.1 is 10%, and 1 waives it), "
+                f"got {self.label_tolerance!r}"
+            )
         self._check_thresholds()
         if self.min_cosine is not None and not _is_chance(self.min_cosine):
             raise OfframpError(f"--min-cosine must lie between 0 and 1, got {self.min_cosine!r}")
@@ -83,8 +93,6 @@ class Settings:
         for name, values in named.items():
             if getattr(self, name) is not None:
                 look_up(dict.fromkeys(values), getattr(self, name), name.replace("_", " "))
-        for lever in self.without:
-            look_up(dict.fromkeys(OPTIONAL_LEVERS), lever, "lever")
         if self.method != "ltt" and "exits" in self.without:
             raise OfframpError(f"--method {self.method} certifies only exits; use --method ltt")
         _decays(self.decay)
@@ -103,6 +111,11 @@ class Settings:
                 f"--method {self.method} has no promise by class or by a group's worst row; use "
                 "--method ltt, or pass --no-per-class --group-loss mean"
             )
+        if self.method != "ltt" and self.label_tolerance not in (None, 1):
+            raise OfframpError(
+                f"--method {self.method} has no promise for each label; use --method ltt, or pass "
+                "--label-tolerance 1"
+            )
 
     def _check_thresholds(self) -> None:
         if not isinstance(self.thresholds, Mapping):
@@ -113,14 +126,11 @@ class Settings:
                     f"a threshold is a label's name and a score between 0 and 1, got {label!r} "
                     f"and {each!r}"
                 )
-        if self.thresholds and self.margin:
-            raise OfframpError("--threshold and --margin are two promises; give one of them")
 
     @classmethod
     def of(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Self:
         named = given.get("without", ())
         without = (named,) if isinstance(named, str) else tuple(named)
-        without += ("screen",) if given.get("no_screen") else ()
         if isinstance(labels := given.get("labels", defaults.get("labels", ())), str):
             raise OfframpError(f"labels must be a list, got {labels!r}")
         settings = cls(**{**defaults, **given, "without": without, "labels": tuple(labels)})
@@ -131,38 +141,42 @@ class Settings:
         return settings
 
     def for_task(self, task: str) -> Self:
-        """Refuse what does not apply to `task`."""
-        if generation := task == "generation":
-            require_generation(self.backend)
-        self._check_precision(generation)
-        facts: type[Task] = TASKS.get(task, Task)
-        regresses = facts.objective == "regression"
-        if self.measure is not None:
-            offered = MEASURES if generation else CONFIDENCES
-            look_up(dict.fromkeys(offered), self.measure, f"{task} measure")
+        """Fills in the defaults of `task`, and refuses what does not apply to it."""
+        backend, facts = BACKENDS[self.backend], TASKS.get(task, Task)
+        require_task(self.backend, task)
+        if self.precision != "auto" and not backend.runs(self.precision, task):
+            cause = "on this GPU" if self.precision == BF16 else "for generators"
+            raise OfframpError(f"the {self.backend} backend has no {self.precision} {cause}")
         for owner, names in FOR_ONE_TASK.items():
             if task != owner and (given := [x for x in names if getattr(self, x)]):
                 flag = "--" + given[0].replace("_", "-").replace("labels", "label")
                 raise OfframpError(f"{flag} is for {owner}, and this model's task is {task}")
         self._check_scores(task, facts)
-        if generation and self.method != "ltt":
-            raise OfframpError(f"--method {self.method} is for labels; generation needs ltt")
-        if generation and self.conditional:
-            raise OfframpError("--conditional is for labels; for texts, use --consistency risk")
-        filled = self._with_defaults(task, facts)
-        graded = filled.loss(task, self.margin).graded
-        if self.worst_in_group and graded:
+        filled = self._for_generator() if task == GENERATION else self._for_encoder(task, facts)
+        loss = filled.loss(task, self.margin)
+        if self.worst_in_group and loss.graded:
             raise OfframpError(
                 "--group-loss worst is for losses of 0 or 1, not for generation or a graded one"
             )
-        if self.method != "ltt" and (graded or facts.row_groups):
+        return replace(filled, task=task, graded=loss.graded and loss.name != "exact")
+
+    def _for_generator(self) -> Self:
+        if self.measure is not None:
+            look_up(dict.fromkeys(MEASURES), self.measure, "generation measure")
+        if self.method != "ltt":
+            raise OfframpError(f"--method {self.method} is for labels; generation needs ltt")
+        if self.conditional:
+            raise OfframpError("--conditional is for labels; for texts, use --consistency risk")
+        return replace(self, most_rows=MOST_DECODED)
+
+    def _for_encoder(self, task: str, facts: type[Task]) -> Self:
+        regresses = facts.objective == "regression"
+        if self.measure is not None:
+            look_up(CONFIDENCES, self.measure, f"{task} measure")
+        filled = self._with_defaults(task, facts)
+        if self.method != "ltt" and (filled.loss(task, self.margin).graded or facts.row_groups):
             raise OfframpError(
                 f"--method {self.method} is for a single row's loss of 0 or 1; use ltt"
-            )
-        if self.per_class and not (facts.one_label or self.thresholds):
-            raise OfframpError(
-                f"--per-class is for classification, and this model's task is {task}"
-                + "; name its labels with --threshold" * facts.scored
             )
         if self.conditional and not facts.labelled:
             raise OfframpError(f"--conditional is for labels, and this model's task is {task}")
@@ -172,38 +186,36 @@ class Settings:
             raise OfframpError("a regression has no softmax confidence; use --measure meta")
         if regresses and self.conditional:
             raise OfframpError("--conditional bounds accuracy, which a regression does not have")
-        return replace(filled, generation=generation, graded=graded and not generation)
-
-    def _check_precision(self, generation: bool) -> None:
-        if self.precision != "auto" and not BACKENDS[self.backend].runs(self.precision, generation):
-            cause = "on this GPU" if self.precision == SPARE else "for generators"
-            raise OfframpError(f"the {self.backend} backend has no {self.precision} {cause}")
+        return filled
 
     def _check_scores(self, task: str, facts: type[Task]) -> None:
         if self.thresholds and not facts.scored:
             raise OfframpError(f"--threshold is for classifiers, and this model's task is {task}")
-        if self.margin and not (facts.scored or facts.objective == "regression"):
+        if self.margin and not facts.has_scores:
+            raise OfframpError(f"--margin is for scores, and this model's task is {task}")
+        if self.label_tolerance not in (None, 1) and not (
+            facts.one_label or facts.scored or facts.aggregates
+        ):
+            raise OfframpError(f"--label-tolerance is for labels, and this model's task is {task}")
+        if self.thresholds and self.conditional:
+            raise OfframpError("--conditional bounds accuracy, which --threshold does not promise")
+        if self.per_class and not (facts.one_label or self.thresholds):
             raise OfframpError(
-                f"--margin is for regression and classifiers, and this model's task is {task}"
+                f"--per-class is for classification, and this model's task is {task}"
+                + "; name its labels with --threshold" * facts.scored
             )
-        if facts.scored and (self.thresholds or self.margin):
-            flag = "--threshold" if self.thresholds else "--margin"
-            if self.conditional:
-                raise OfframpError(f"--conditional bounds accuracy, which {flag} does not promise")
-            if self.measure:
-                raise OfframpError(f"{flag} has a confidence of its own; leave out --measure")
 
     def _with_defaults(self, task: str, facts: type[Task]) -> Self:
-        if task == "reranking":
-            return replace(self, top_k=self.top_k or 1)
-        if task == "zero-shot":
-            hypothesis = HYPOTHESIS if self.hypothesis is None else self.hypothesis
-            check_terms(self.labels, hypothesis)
-            return replace(self, hypothesis=hypothesis)
         if not facts.exits:
-            without = (*self.without, "exits", "rerun")
-            return replace(self, min_cosine=self.min_cosine or MIN_COSINE, without=without)
-        return self
+            return replace(self, min_cosine=self.min_cosine or MIN_COSINE)
+        if task == "regression":  # its margin comes from its scores
+            return self
+        filled = replace(self, margin=self.margin or MARGIN)
+        if task != "zero-shot":
+            return filled
+        hypothesis = HYPOTHESIS if self.hypothesis is None else self.hypothesis
+        check_terms(self.labels, hypothesis)
+        return replace(filled, hypothesis=hypothesis)
 
     def loss(self, task: str, margin: float | None) -> Loss:
         return loss_for(task, margin, self.top_k, self.distance, self.thresholds, self.min_cosine)
@@ -212,6 +224,13 @@ class Settings:
     def terms(self) -> Terms:
         thresholds = {label: float(each) for label, each in self.thresholds.items()}
         return Terms(thresholds=thresholds, labels=self.labels, hypothesis=self.hypothesis)
+
+    @property
+    def label_level(self) -> float | None:
+        """The share of a label's inputs that may lose it, or None where that is waived."""
+        if self.method != "ltt" or self.label_tolerance == 1:
+            return None
+        return float(self.label_tolerance or max(LABEL_TOLERANCE, self.tolerance))
 
     @property
     def encoder_measure(self) -> str:
@@ -239,13 +258,13 @@ class Settings:
             return ("fp32",)
         if self.precision != "auto":
             return (self.precision,)
-        return BACKENDS[self.backend].tried(self.generation)
+        return BACKENDS[self.backend].tried(self.task)
 
-    @property
-    def spare(self) -> str | None:
-        """The precision to try where fp16 fails, as it does when a value overflows."""
-        tried = "fp16" in self.precisions and self.precision == "auto"
-        return SPARE if tried and BACKENDS[self.backend].runs(SPARE, self.generation) else None
+    def fallback_precision(self, found: Sequence[Estimate]) -> str | None:
+        """Gives the precision to try if fp16 has failed, as it does when a value overflows."""
+        failed = any(x.plan.precision == "fp16" and x.loss > self.tolerance / 2 for x in found)
+        wanted = failed and self.precision == "auto"
+        return BF16 if wanted and BACKENDS[self.backend].runs(BF16, self.task) else None
 
     @property
     def prunes(self) -> bool:
@@ -253,10 +272,13 @@ class Settings:
         return "pruning" not in self.without and self.precisions != ("fp32",)
 
     def test(self, grouped: bool) -> str:
-        """Chosen by the kind of loss, never by its values. A group's mean is not 0 or 1."""
+        """Chooses the test by the kind of loss, never by its values. A group's mean is graded."""
         graded = self.graded or (grouped and not self.worst_in_group)
-        graded |= self.generation and self.distance != "exact"
         return self.bound or ("betting" if graded else "binomial")
+
+    def condition_test(self, grouped: bool) -> str:
+        """The test of a further condition, whose loss is 0 or 1 for each row."""
+        return "betting" if grouped and not self.worst_in_group else "binomial"
 
     def needed(self, grouped: bool) -> int:
         """The fewest calibration rows (or groups) with which anything could be certified."""

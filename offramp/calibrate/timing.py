@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from offramp.progress import bar
-from offramp.runtime.backends import Backend
+from offramp.progress import Bar
+from offramp.runtime.backends.table import Backend
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -23,11 +23,11 @@ def interleaved(
     step: str,
     turn: int = TURN,
 ) -> dict[K, float]:
-    """Milliseconds a row. Each turn counts with its median round, which drops the warm-up."""
+    """Measures milliseconds a row. A turn counts with its median round, to drop the warm-up."""
     size = batch_size * max(1, turn // batch_size)
     turns = [rows[start : start + size] for start in range(0, len(rows), size)]
     seconds = np.zeros((ROUNDS, len(turns), len(runs)))
-    with bar(step, ROUNDS * len(rows)) as progress:
+    with Bar(step, ROUNDS * len(rows)) as progress:
         for round_, number in np.ndindex(ROUNDS, len(turns)):
             for index, run in enumerate(runs.values()):
                 start = perf_counter()

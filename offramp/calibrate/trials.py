@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from offramp.calibrate.guarantee.sample import Sample, make_sample
 from offramp.calibrate.plan import Estimate, Plan
-from offramp.calibrate.sample import Sample, make_sample
 from offramp.calibrate.settings import Settings
 from offramp.data.splits import Splits
-from offramp.runtime.certificate import Certificate
-from offramp.runtime.engine import Array
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.certificate import Certificate
+
+NO_HEADS = "this bundle was exported with no exit heads"
 
 
 class Run(NamedTuple):
@@ -21,16 +23,23 @@ class Run(NamedTuple):
     depths: Array  # of everything that can leave: rows of tokens, or generated tokens
     batch_dependent: bool = False
     reruns: int = 0  # inputs that were run again
+    unfamiliar: int = 0  # inputs that the gate caught
     drafted: int = 0  # tokens
     accepted: int = 0  # of those
+    further: Array | None = None  # [rows, conditions]: the losses of the further conditions
+
+    @property
+    def table(self) -> Array:
+        """All losses, as `Sample` takes them."""
+        return self.losses if self.further is None else np.column_stack([self.losses, self.further])
 
 
 class Served(NamedTuple):
     """The outcome of a calibration."""
 
     plan: Plan
+    policy: Any
     run: Run
-    ms: dict[Plan, float]  # by the clock: it, and the plans that `calibration` sets it against
     exits_tried: bool  # some exit saved time on the tune rows
 
 
@@ -39,26 +48,30 @@ class Trials(ABC):
 
     # A step on a path risks a chance failure, so it must be this many times faster than the last.
     least_gain: ClassVar[float]
+    nothing_tried: ClassVar[str]  # why nothing is certified, where the search found no plan
 
     def __init__(self, settings: Settings, items: Sequence[Any], replays: bool) -> None:
         self.settings, self.items = settings, items  # the rows, encoded
         self.replays = replays  # a recording stands in for a plan, so a test costs next to nothing
-        self._estimated: dict[Plan, Array] = {}
+        self._estimated: dict[Plan, float] = {}
+        self._squares, self._total = 0.5, 1.0  # of all estimated losses, from a prior
 
     def loss(self, plan: Plan) -> float:
-        """Its mean loss, for the search."""
+        """Gives the plan's mean loss, for the search."""
         if plan not in self._estimated:
-            self._estimated[plan] = self._estimate_losses(plan)
-        return float(self._estimated[plan].mean())
+            losses = self._estimate_losses(plan)
+            self._estimated[plan] = float(losses.mean())
+            self._squares += float((losses**2).sum())
+            self._total += float(losses.sum())
+        return self._estimated[plan]
 
     @property
     def loss_size(self) -> float:
         """About how large the losses have been where they were not zero."""
-        squares, total = (sum((x**n).sum() for x in self._estimated.values()) for n in (2, 1))
-        return float((squares + 0.5) / (total + 1))
+        return self._squares / self._total
 
     def time(self, plan: Plan, rival: Estimate) -> float:
-        """By the clock, against one rival, so that at most two models are in memory."""
+        """Times the plan against one rival, so that at most two models are in memory."""
         ms = self.clock([rival.plan, plan], f"Timing: {plan}")
         return rival.time * ms[plan] / ms[rival.plan]
 
@@ -66,6 +79,10 @@ class Trials(ABC):
         """The draws that these rows make, if they are the calibration rows of `splits`."""
         sizes = [len(unit) for unit in splits.calibration]
         return make_sample(sizes, self._eligible(), splits.grouped, self.settings)
+
+    def contenders(self, passed: Sequence[Plan], tune: Self) -> tuple[list[Plan], "Trials"]:
+        """Orders the plans that passed, the fastest last, and gives the trials that time them."""
+        return list(passed), tune
 
     def _eligible(self) -> Array:
         """Whether the promise is about each row."""
@@ -76,15 +93,15 @@ class Trials(ABC):
 
     @abstractmethod
     def clock(self, plans: Sequence[Plan], step: str) -> dict[Plan, float]:
-        """Milliseconds a row, or a generated token. The plans take turns."""
+        """Measures milliseconds a row, or a generated token. The plans take turns."""
 
     @abstractmethod
     def losses(self, plan: Plan) -> Iterator[Array]:
-        """For the test: the losses of ever more of the first rows, and at last of all."""
+        """Yields the losses of ever more of the first rows, and at last of all, for the test."""
 
     @abstractmethod
     def run(self, plan: Plan) -> Run:
-        """As it will be served, on the rows that its test read."""
+        """Runs the plan as it will be served, on the rows that its test read."""
 
     @abstractmethod
     def certificate(

@@ -35,6 +35,11 @@ def cli() -> None:
 @click.option(
     "--aggregation", metavar="simple|first|max|average", help="Of entities.  [default: simple]"
 )
+@click.option(
+    "--minutes",
+    type=float,
+    help="Encoders: about how long to work; more buys a faster bundle.  [default: what pays most]",
+)
 @click.option("--prefix", metavar="TEXT", help="Generation: put before every input.")
 @click.option(
     "--max-new-tokens", type=options.COUNT, help="Generation.  [default: the checkpoint's, or 256]"
@@ -49,9 +54,10 @@ def cli() -> None:
 @click.option(
     "--beams",
     type=options.COUNT,
-    help="Generation: the original is a search with so many beams.  [default: 1, greedy]",
+    help="Generation: the original is a search with so many beams; 1 is greedy.  "
+    "[default: the checkpoint's]",
 )
-@options.calibration("0.02", "0.95", "a tenth of the scores' range")
+@options.calibration("0.02", "0.95", "0.25; for a regression, a tenth of the scores' range")
 def export(
     model: str,
     bundle: Path,
@@ -70,7 +76,11 @@ def export(
 @cli.command()
 @options.bundle
 @options.calibration(*["as last certified"] * 3)
-@click.option("--fresh", is_flag=True, help="The rows are new draws: keep any that were fitted on.")
+@click.option(
+    "--fresh",
+    is_flag=True,
+    help="The rows are new draws: keep any that were fitted on, and need no key.",
+)
 def calibrate(
     bundle: Path,
     data: Path,
@@ -96,6 +106,7 @@ def calibrate(
 @options.full
 @on_mismatch
 @click.option("--all-scores", is_flag=True, help="Classifiers: also print every label's score.")
+@click.option("--top-k", type=options.COUNT, help="Reranking: places to rank.  [default: all]")
 @click.option("--prompt-name", metavar="NAME", help="Embeddings: one of the model's saved prompts.")
 @click.option("--max-new-tokens", type=options.COUNT, help="Generation.  [default: as certified]")
 @click.option("--color", is_flag=True, help="Generation: print text, coloured by exit layer.")
@@ -112,11 +123,13 @@ def run(
     max_new_tokens: int | None,
     color: bool,
     all_scores: bool,
+    top_k: int | None,
     prompt_name: str | None,
     **settings: Any,
 ) -> None:
     """Answer each TEXT or each row of --data, as JSON Lines in input order."""
     from offramp.cli.run import print_answers, prompted, rows_of
+    from offramp.runtime.bundle.schema import Kind
     from offramp.runtime.model import info_of, load, require_scores
 
     if bool(texts) == (data is not None):
@@ -124,17 +137,19 @@ def run(
     if text_pairs and len(texts) not in (1, len(text_pairs)):
         raise click.UsageError("give --text-pair once for each TEXT, or one TEXT for them all")
     with load(bundle, **options.given(settings)) as model:
-        if info_of(model).task != "generation" and (color or max_new_tokens):
+        if info_of(model).max_new_tokens is None and (color or max_new_tokens):
             raise click.UsageError(
                 "--color and --max-new-tokens are for bundles that generate text"
             )
         if prompt_name is not None and info_of(model).task != "embedding":
             raise click.UsageError("--prompt-name is for embeddings")
+        if top_k is not None and info_of(model).kind is not Kind.QUERIES:
+            raise click.UsageError("--top-k is for reranking")
         if all_scores:
             require_scores(model, "--all-scores")
         rows = rows_of(info_of(model).kind, texts, text_pairs, data, columns)
         rows = rows if prompt_name is None else prompted(rows, prompt_name)
-        print_answers(model, rows, batch_size, max_new_tokens, color, all_scores)
+        print_answers(model, rows, batch_size, max_new_tokens, color, all_scores, top_k)
 
 
 @cli.command()
@@ -151,8 +166,8 @@ def evaluate(
     bundle: Path, data: Path, columns: dict[str, str], as_json: bool, **settings: Any
 ) -> None:
     """Compare BUNDLE with the original model on a file."""
-    from offramp.calibrate import evaluate
-    from offramp.cli.report import describe_evaluation
+    from offramp.cli.reports.bundle import describe_evaluation
+    from offramp.evaluate import job as evaluate
 
     found = evaluate.evaluate(bundle, data, columns, **options.given(settings))
     click.echo(_json(found) if as_json else describe_evaluation(found))
@@ -190,7 +205,7 @@ def profile(
     bundle: Path, data: Path, columns: dict[str, str], as_json: bool, **settings: Any
 ) -> None:
     """Time BUNDLE on real rows, beside the same model with no exits."""
-    from offramp.cli.profile_report import describe_profile
+    from offramp.cli.reports.profile import describe_profile
     from offramp.profile import job
 
     found = job.profile(bundle, data, columns, **options.given(settings))
@@ -213,8 +228,8 @@ def profile(
 )
 def build(bundle: Path, **settings: Any) -> None:
     """Build BUNDLE's TensorRT plans ahead of time, and print their paths."""
-    from offramp.calibrate import build
-    from offramp.runtime.hardware import CACHE_VARIABLE, cache_folder
+    from offramp.runtime.cache import CACHE_VARIABLE, cache_folder
+    from offramp.ship import build
 
     for plan in build.build(bundle, **options.given(settings)):
         click.echo(plan)
@@ -227,8 +242,8 @@ def build(bundle: Path, **settings: Any) -> None:
 @options.as_json
 def inspect(bundle: Path, as_json: bool) -> None:
     """Check BUNDLE's files, and show its model and certificates."""
-    from offramp.cli.targets_report import all_as_json, describe_all
-    from offramp.runtime.bundle import reading
+    from offramp.cli.reports.targets import all_as_json, describe_all
+    from offramp.runtime.bundle.files import reading
 
     found = reading(bundle, all_as_json if as_json else describe_all)
     click.echo(json.dumps(found, indent=2) if as_json else found)
@@ -239,7 +254,7 @@ def inspect(bundle: Path, as_json: bool) -> None:
 @click.argument("target", type=options.PATH)
 def slim(bundle: Path, target: Path) -> None:
     """Copy only what BUNDLE serves to TARGET, which is smaller and quicker to load."""
-    from offramp.calibrate.slim import GIVEN_UP, slim
+    from offramp.ship.slim import GIVEN_UP, slim
 
     whole, kept = slim(bundle, target)
     click.echo(f"Wrote {target}: {kept / 1e6:,.0f} of {whole / 1e6:,.0f} MB\n{GIVEN_UP}", err=True)
@@ -250,13 +265,13 @@ cli.add_command(serve)
 
 
 def _json(found: Any) -> str:
-    """In ASCII, since JSON leaves some control characters as they are."""
+    """Writes JSON in ASCII, since it leaves some control characters as they are otherwise."""
     return str(found.model_dump_json(indent=2, ensure_ascii=True))
 
 
 def _summarize(root: Path, backend: str | None) -> None:
-    from offramp.cli.targets_report import describe_calibrated
-    from offramp.runtime.bundle import bundle_of, read_manifest
+    from offramp.cli.reports.targets import describe_calibrated
+    from offramp.runtime.bundle.files import bundle_of, read_manifest
 
     summary = describe_calibrated(bundle_of(root, read_manifest(root)), backend or "cpu")
     click.echo(f"\n{summary}\n\nWrote {root}", err=True)

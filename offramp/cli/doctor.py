@@ -13,9 +13,9 @@ from offramp.cli import options
 @options.threads
 def doctor(backend: str | None, threads: int | None) -> None:
     """Show what this machine has, and check each backend on a small built-in model."""
-    from offramp.cli.layout import table
+    from offramp.cli.reports.layout import table
     from offramp.doctor.machine import facts
-    from offramp.runtime.backends import BACKENDS
+    from offramp.runtime.backends.table import BACKENDS
     from offramp.runtime.errors import OfframpError, look_up
 
     chosen = BACKENDS if backend is None else {backend: look_up(BACKENDS, backend, "backend")}
@@ -34,7 +34,7 @@ def doctor(backend: str | None, threads: int | None) -> None:
 
 
 def _passes(backend: str, threads: int | None) -> bool:
-    from offramp.cli.layout import table
+    from offramp.cli.reports.layout import table
 
     if not all(map(find_spec, ("onnx", "scipy", "filelock"))):
         click.echo(table([("", "NOT CHECKED: the built-in model needs the `calibrate` extra")]))

@@ -78,6 +78,12 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
             help=f"Share of answers that differ, or texts' mean distance.  [default: {tolerance}]",
         ),
         click.option(
+            "--label-tolerance",
+            type=float,
+            help="Share of a label's inputs that may lose it; 1 waives this.  [default: as last "
+            "asked, or 0.1, or the tolerance if that is more]",
+        ),
+        click.option(
             "--confidence",
             type=float,
             help=f"Chance that the promise holds.  [default: {confidence}]",
@@ -85,7 +91,7 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
         click.option(
             "--margin",
             type=float,
-            help=f"How far a score may move.  [default for a regression: {margin}]",
+            help=f"How far a score may move; 1 waives this.  [default: {margin}]",
         ),
         click.option(
             "--threshold",
@@ -127,7 +133,7 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
         click.option(
             "--top-k",
             type=COUNT,
-            help="Reranking: how many are promised.  [default: as last certified, or 1]",
+            help="Reranking: how many are promised.  [default: as last certified, or all]",
         ),
         click.option(
             "--consistency",
@@ -146,13 +152,12 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
         click.option(
             "--without",
             multiple=True,
-            metavar="exits|pruning|rerun|merging|drafts|screen",
-            help="Leave this lever unused. It may be repeated.",
+            metavar="LEVER",
+            help="Leave a lever unused, such as student, gate or exits. It may be repeated.",
         ),
-        click.option("--no-screen", is_flag=True, help="Generation: as --without screen."),
         click.option(
-            "--conditional",
-            is_flag=True,
+            "--conditional/--no-conditional",
+            default=None,
             help="Promise a floor on accuracy instead. Needs labels.",
         ),
         click.option(
@@ -165,7 +170,11 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
             metavar="mean|worst",
             help="How a group's rows count as one.  [default: as last certified, or mean]",
         ),
-        click.option("--distinct", is_flag=True, help="Count each input once."),
+        click.option(
+            "--distinct/--no-distinct",
+            default=None,
+            help="Count each input once, or take all repeats for real traffic.",
+        ),
         backend,
         threads,
         click.option("--batch-size", type=COUNT, help="The one to optimize for.  [default: 1]"),

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from itertools import cycle, islice
+from itertools import cycle, groupby, islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,11 +15,11 @@ from offramp.cli.colors import colored, legend
 from offramp.data.queries import queries
 from offramp.data.records import usable
 from offramp.data.rows import Row, read_pairs, read_rows
-from offramp.runtime.errors import OfframpError, warn
+from offramp.runtime.bundle.schema import Kind
+from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.pipeline import DecoderPipeline
-from offramp.runtime.inputs import parse_input
-from offramp.runtime.model import Model, beyond_the_top, info_of, pipeline_of
-from offramp.runtime.schema import Kind
+from offramp.runtime.inputs.parsing import parse_input
+from offramp.runtime.model import Model, answers, info_of, pipeline_of
 from offramp.runtime.tasks.labels import printed
 
 BATCHES_SORTED_TOGETHER = 16
@@ -33,18 +32,21 @@ def rows_of(
     data: Path | None,
     columns: Mapping[str, str],
 ) -> Iterator[Row]:
-    if data is not None and kind == "queries":
-        return queries(read_pairs(data, columns))
+    if data is not None and kind is Kind.QUERIES:
+        return queries(read_pairs(data, columns, in_place=True))
     if data is not None:
-        return read_rows(data, {"group": ""} | dict(columns), kind)
+        return read_rows(data, {"group": ""} | dict(columns), kind, in_place=True)
     given = enumerate(zip(cycle(texts), pairs, strict=False) if pairs else texts, 1)
-    each = True if kind == "queries" else kind
+    each = Kind.PAIRS if kind is Kind.QUERIES else kind
     rows = (Row(parse_input(item, each, f"TEXT {n}"), f"TEXT {n}") for n, item in given)
-    return queries(rows) if kind == "queries" else rows
+    return queries(rows) if kind is Kind.QUERIES else rows
 
 
 def prompted(rows: Iterator[Row], name: str) -> Iterator[Row]:
-    return (replace(row, input={"text": row.input.text, "prompt_name": name}) for row in rows)
+    """A row's own `prompt_name` goes before this one, as in `Model.embed`."""
+    for row in rows:
+        own = getattr(row.input, "prompt_name", name)
+        yield replace(row, input={"text": row.input.text, "prompt_name": own})
 
 
 def print_answers(
@@ -54,16 +56,17 @@ def print_answers(
     max_new_tokens: int | None,
     color: bool,
     all_scores: bool = False,
+    top_k: int | None = None,
 ) -> None:
-    answered = _answered(model, rows, batch_size, max_new_tokens)
+    answered = _answered(model, rows, batch_size, max_new_tokens, top_k)
     if color:
         click.echo(legend(info_of(model).num_layers), err=True, color=True)
         for _, result in answered:
             click.echo(colored(cast(DecoderPipeline, pipeline_of(model)), result), color=True)
         return
     lines: Iterator[tuple[Any, dict[str, Any]]]
-    if info_of(model).kind == "queries":
-        lines = _by_pair(model, answered)
+    if info_of(model).kind is Kind.QUERIES:
+        lines = _by_pair(answered)
     else:
         lines = ((row.id, printed(result, all_scores)) for row, result in answered)
     for name, fields in lines:
@@ -72,16 +75,23 @@ def print_answers(
 
 
 def _answered(
-    model: Model, rows: Iterator[Row], batch_size: int, max_new_tokens: int | None
+    model: Model,
+    rows: Iterator[Row],
+    batch_size: int,
+    max_new_tokens: int | None,
+    top_k: int | None,
 ) -> Iterator[tuple[Row, Any]]:
-    generates = info_of(model).task == "generation"
-    answer: Any = (
-        partial(model.generate, max_new_tokens=max_new_tokens) if generates else model.predict
-    )
-    while chunk := list(islice(rows, batch_size * BATCHES_SORTED_TOGETHER)):
-        with naming([row.where for row in chunk]):
-            results = answer([row.input for row in chunk], batch_size)
-        yield from zip(chunk, results, strict=True)
+    for is_padding, alike in groupby(rows, lambda row: row.padding):
+        while chunk := list(islice(alike, batch_size * BATCHES_SORTED_TOGETHER)):
+            try:
+                with naming([row.where for row in chunk]):
+                    inputs = [row.input for row in chunk]
+                    results = answers(model, inputs, batch_size, max_new_tokens, top_k)
+            except OfframpError:
+                if is_padding:  # it ends the file, so no answer moves up
+                    return
+                raise
+            yield from zip(chunk, results, strict=True)
 
 
 @contextmanager
@@ -94,23 +104,16 @@ def naming(places: Sequence[str]) -> Iterator[None]:
         raise OfframpError(message) from error
 
 
-def _by_pair(
-    model: Model, answered: Iterator[tuple[Row, Any]]
-) -> Iterator[tuple[Any, dict[str, Any]]]:
-    lines, longest = {}, 0
+def _by_pair(answered: Iterator[tuple[Row, Any]]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """A document beyond `top_k` keeps its line, with a null `rank` and `score`."""
+    lines = {}
     for row, found in answered:
-        longest = max(longest, len(found.order))
-        for rank, index in enumerate(found.order, 1):
-            place, name = row.members[index]
+        ranks = {index: rank for rank, index in enumerate(found.order, 1)}
+        for index, (place, name) in enumerate(row.members):
             fields = {
-                "rank": rank,
+                "rank": ranks.get(index),
                 "score": found.scores[index],
                 "exit_layer": found.exit_layers[index],
             }
-            lines[place] = (
-                name,
-                fields | {x: True for x in ("truncated", "rerun") if getattr(found, x)},
-            )
-    if note := beyond_the_top(model.certificate, longest):
-        warn(note)
+            lines[place] = name, fields | found.flags_of(index)
     return (lines[place] for place in range(len(lines)))

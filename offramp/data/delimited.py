@@ -7,9 +7,9 @@ from contextlib import suppress
 from itertools import chain, islice, product
 
 from offramp.data.lines import MAX_LINE
-from offramp.data.records import Records, Wanted, record_of
+from offramp.data.records import Cells, Records, Wanted, filled
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.tables import normalized
+from offramp.runtime.inputs.tables import normalized
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 30  # lines; what stands above the header is a title
@@ -23,24 +23,40 @@ def read_table(name: str, lines: Iterator[str], wanted: Wanted, usual: str) -> R
     top = list(islice(lines, HEADER_WITHIN))
     if not "".join(top).strip():
         return
-    if (found := _find_header(name, top, wanted, usual)) is None:
+    if (found := _find_header(name, [x.rstrip("\r\n") + "\n" for x in top], wanted, usual)) is None:
         first = next(line.strip() for line in top if line.strip())
         raise OfframpError(
             f"{name} has no column {wanted.inputs[0]!r}; its first line is {first[:80]!r}. "
             + _naming(wanted)
         )
     above, separator = found
-    reader = csv.reader(
-        chain(top[above:], lines), delimiter=separator, strict=True, skipinitialspace=True
-    )
+    rows = _rows(name, top[above], chain(top[above:], lines), separator, above)
+    yield from filled(rows if wanted.in_place else filter(_is_no_header, rows), wanted)
+
+
+def _is_no_header(row: Cells) -> bool:
+    """Files that were joined repeat their header. In a single column, it may as well be a text."""
+    _, header, cells = row
+    return cells != header or not "".join(header[1:]).strip()
+
+
+def _rows(
+    name: str, first: str, lines: Iterator[str], separator: str, above: int
+) -> Iterator[Cells]:
+    """A cell is kept as it is, unless the `first` line shows that a space follows separators."""
+    spaced = first.rstrip(SEPARATORS + " \r\n").split(separator)[1:]
+    skip = bool(spaced) and all(each.startswith(" ") for each in spaced)
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=skip)
     number = above + 1
     try:
         header = next(reader)
         width = max(i for i, column in enumerate(header, 1) if column.strip())
         number = above + reader.line_num + 1
         for cells in reader:
-            # Files that were joined end to end repeat their header.
-            if "".join(cells).strip() and not (width > 1 and cells == header):
+            if not "".join(cells).strip():
+                if len(cells) >= width or width == 1:  # between wider rows, a blank line is none
+                    yield number, header, cells
+            else:
                 if len(cells) < width or "".join(cells[len(header) :]).strip():
                     raise OfframpError(
                         f"{name}, line {number}: {len(cells)} field(s) under a header of {width}; "
@@ -48,7 +64,7 @@ def read_table(name: str, lines: Iterator[str], wanted: Wanted, usual: str) -> R
                     )
                 if separator == "\t" and any(_holds_rows(cell, width) for cell in cells):
                     raise csv.Error("a quote seems to run over several rows")
-                yield number, record_of(header, cells)
+                yield number, header, cells
             number = above + reader.line_num + 1
     except csv.Error as error:
         raise OfframpError(
@@ -99,15 +115,15 @@ def _is_title(above: Sequence[str], line: str, names: Sequence[str], wanted: Wan
     pass if they are narrower than `line`, or if they stand apart and `line` gives a further sign of
     a header. Above a single column, the first line must not look like its name.
     """
-    filled = [each for each in above if each.strip(SEPARATORS + " \n")]
-    if not filled:
+    titles = [each for each in above if each.strip(SEPARATORS + " \n")]
+    if not titles:
         return True
     if "".join(above).count('"') % 2 and '"' not in line and len(names) == 1:
         return False  # it lies inside a quoted cell
     widths = {each: len(cells_of(line, each)) for each in SEPARATORS}
     like_rows = [
         (len(cells), width)
-        for each, (separator, width) in product(filled, widths.items())
+        for each, (separator, width) in product(titles, widths.items())
         if width > 1 and "".join((cells := cells_of(each, separator))[1:]).strip()
         if separator + " " in line or separator + " " not in each or not above[-1].isspace()
     ]
@@ -115,9 +131,9 @@ def _is_title(above: Sequence[str], line: str, names: Sequence[str], wanted: Wan
         return False
     after_a_gap = not above[-1].strip(SEPARATORS + " \n")
     if max(widths.values()) == 1:
-        is_name = COLUMN_NAME.fullmatch(filled[0]) and (len(filled) > 1 or " " not in filled[0])
+        is_name = COLUMN_NAME.fullmatch(titles[0]) and (len(titles) > 1 or " " not in titles[0])
         stands_apart = after_a_gap or not is_name
-        return wanted.named or (stands_apart and len(filled) <= LONGEST_TITLE)
+        return wanted.named or (stands_apart and len(titles) <= LONGEST_TITLE)
     if all(count < width for count, width in like_rows):
         return True
     return after_a_gap and (wanted.named or bool(wanted.others & set(names)))
@@ -125,7 +141,7 @@ def _is_title(above: Sequence[str], line: str, names: Sequence[str], wanted: Wan
 
 def _holds_rows(cell: str, width: int) -> bool:
     """Many programs write TSV with no quoting, so a text's own quote can swallow the next rows."""
-    return "\n" in cell and (width == 1 or "\t" in cell)
+    return ("\n" in cell or "\r" in cell) and (width == 1 or "\t" in cell)
 
 
 def _naming(wanted: Wanted) -> str:

@@ -12,9 +12,9 @@ from typing import Any
 
 from offramp.data.delimited import HEADER_WITHIN, SEPARATORS, cells_of, read_table
 from offramp.data.lines import STDIN, Piped, name_of, opened, pieces, whole_lines
-from offramp.data.records import Records, Wanted, record_of
+from offramp.data.records import Records, Wanted, filled, record_of
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.tables import converted, normalized
+from offramp.runtime.inputs.tables import converted, normalized
 
 Source = Path | Sequence[Any]  # a file, standard input, a folder of images, or the rows themselves
 Placed = Iterator[tuple[str, dict[str, Any]]]
@@ -26,7 +26,7 @@ LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{"\]])')
 
 
 def records(source: Source, wanted: Wanted) -> Placed:
-    """Column names come back `normalized`, and blank rows are skipped."""
+    """Column names come back `normalized`, and empty rows as `filled` leaves them."""
     if isinstance(source, Piped) or source == STDIN:
         parts = iter(source) if isinstance(source, Piped) else pieces(STDIN)
         yield from _piped(name_of(STDIN), parts, wanted)
@@ -110,23 +110,23 @@ def _are_alike(lines: Sequence[str], separator: str) -> bool:
 def _txt(name: str, parts: Iterator[str], wanted: Wanted) -> Placed:
     """A text a line. But spreadsheets give their tab-separated files this extension too."""
     top, parts = _peek(parts)
-    filled = [line.strip() for line in top if line.strip()]
-    for (index, line), separator in product(enumerate(filled), SEPARATORS):
+    texts = [line.strip() for line in top if line.strip()]
+    for (index, line), separator in product(enumerate(texts), SEPARATORS):
         names = {normalized(cell) for cell in cells_of(line, separator)}
         has_input, has_other = bool(names & {*wanted.inputs}), bool(names & wanted.others)
         if separator + " " in line and not has_other:
             continue  # prose
         if index:  # below a title
-            is_header = has_input and _are_alike(filled[index:], separator)
+            is_header = has_input and _are_alike(texts[index:], separator)
         else:
             is_header = has_input or (has_other and all(map(str.isidentifier, names)))
         if len(names) > 1 and is_header:
             return _table(separator, name, parts, wanted)
-    if sum("\t" in line for line in filled) > max(1, len(filled) / 2):
+    if sum("\t" in line for line in texts) > max(1, len(texts) / 2):
         return _table("\t", name, parts, wanted)
-    lines = enumerate(whole_lines(name, parts), 1)
-    texts = ((n, {wanted.inputs[0]: line.removesuffix("\n")}) for n, line in lines if line.strip())
-    return _placed(f"{name}, line", texts)
+    lines = enumerate((line.rstrip("\r\n") for line in whole_lines(name, parts)), 1)
+    rows = ((number, [wanted.inputs[0]], [line] if line else []) for number, line in lines)
+    return _placed(f"{name}, line", filled(rows, wanted))
 
 
 def _table(usual: str, name: str, parts: Iterator[str], wanted: Wanted) -> Placed:
@@ -134,7 +134,7 @@ def _table(usual: str, name: str, parts: Iterator[str], wanted: Wanted) -> Place
 
 
 def _json(name: str, parts: Iterator[str], wanted: Wanted) -> Placed:
-    """One array of rows, or an object on each line."""
+    """Reads one array of rows, or an object on each line."""
     top, parts = _peek(parts)
     if "".join(top).lstrip().startswith("["):
         rows = _parsed(_joined(name, parts), name)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from offramp.data.records import listed, usable
+from offramp.data.records import usable
 from offramp.data.rows import Row
-from offramp.runtime.engine import Array
+from offramp.runtime.backends.engine import Array
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.inputs.tables import listed
 from offramp.runtime.tasks import TASKS
 
 _IGNORE = "(--column label= ignores the labels)"
@@ -18,7 +19,7 @@ _TRUTH = {"false": "0", "true": "1"}
 
 
 def gold_scores(rows: Sequence[Row], task: str, labels: Sequence[str]) -> Array:
-    """[rows, names]: the scores of a model that is always right. NaN where a row has no label.
+    """Gives the scores [rows, names] of a model that is always right, or NaN with no label.
 
     Classes with one name are one column, since results show only names.
     """
@@ -36,7 +37,7 @@ def gold_scores(rows: Sequence[Row], task: str, labels: Sequence[str]) -> Array:
 
 
 def _by_name(scores: Array, labels: Sequence[str]) -> Array:
-    """[rows, labels] to [rows, names]. ImageNet has two cranes."""
+    """Merges the columns of labels that share a name, as ImageNet's two cranes do."""
     places = {name: place for place, name in enumerate(names_of(labels))}
     merged = np.full((len(places), len(scores)), -np.inf)
     with np.errstate(invalid="ignore"):
@@ -70,7 +71,7 @@ def _label_set(row: Row, labels: Sequence[str]) -> list[Any]:
 
 
 def _index(value: Any, labels: Sequence[str], row: Row) -> int:
-    """By name, then by name in any letter case, then by position. Of two labels, True is 1."""
+    """Finds a label by name, then in any letter case, then by position. Of two, True is 1."""
     name = str(value).strip()
     if name in labels:
         return labels.index(name)

@@ -1,16 +1,20 @@
-"""Which rows a bundle has seen, as salted hashes. A bundle holds none of the user's text."""
+"""Which rows a bundle has seen, as keyed hashes. Without the key, a guess cannot be tested."""
 
 import hashlib
 import json
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt
 
 from offramp.data.rows import Row
-from offramp.runtime.schema import Document, later
+from offramp.runtime.bundle.schema import HALF_KEY, Document, keyed_hash, optional
+from offramp.runtime.inputs.parsing import Query, Text
+
+Half = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class Deal(Document):
@@ -24,39 +28,51 @@ class Deal(Document):
 
 
 class Ledger(Document):
-    salt: str = Field(default_factory=lambda: secrets.token_hex(16), pattern="^[0-9a-f]{32}$")
+    """`keys.open_ledger` reads a bundle's. One that lacks its key recognizes no row."""
+
+    key: Key = Field(default_factory=lambda: secrets.token_hex(HALF_KEY), exclude=True, repr=False)
+    key_id: Half | None = optional(None)  # None until `keys` has named the key
+    sealed_key: Key | None = optional(None)  # the export's file opens it
     # Copies of each input among the rows that trained the heads.
     fitted: dict[str, PositiveInt] = Field(default_factory=dict)
     fitted_groups: tuple[str, ...] = ()
     calibrated: tuple[str, ...] = ()  # inputs that any calibration has tested on
-    deal: Deal | None = later(None)  # None if it was exported before format 5
+    deal: Deal | None = optional(None)  # None if the export did not record it
+
+    @property
+    def lacks_key(self) -> bool:
+        return self.key_id not in (None, id_of(self.key))
+
+    def with_key(self, key: str) -> Self:
+        return self.model_copy(update={"key": key})
 
     def digest(self, value: Any) -> str:
-        """Of a row's key, or of a group's name."""
-        content = json.dumps(value).encode()
-        return hashlib.blake2b(content, key=self.salt.encode(), digest_size=8).hexdigest()
+        """The hash of a row's key, or of a group's name."""
+        return keyed_hash(self._salted(value), self.key[HALF_KEY:])
+
+    def _salted(self, value: Any) -> str:
+        return keyed_hash(json.dumps(value), self.key[:HALF_KEY])
 
     def copies(self, rows: Iterable[Row]) -> Counter[str]:
-        found: Counter[tuple[str, str]] = Counter()
-        for row in rows:
-            found[row.key] += row.copies
-        return Counter({self.digest(key): copies for key, copies in found.items()})
+        return Counter({self.digest(key): copies for key, copies in _by_input(rows).items()})
 
     def groups(self, rows: Iterable[Row]) -> tuple[str, ...]:
         return tuple(sorted({self.digest(row.group) for row in rows if row.group is not None}))
 
-    def fingerprint(self, copies: Counter[str]) -> str:
-        return self.digest(sorted(copies.items()))
+    def fingerprint(self, rows: Iterable[Row]) -> str:
+        return self.digest(sorted((self._salted(key), n) for key, n in _by_input(rows).items()))
 
-    def is_exports_file(self, copies: Counter[str]) -> bool:
-        """Whether these are exactly the rows that the export dealt. An older ledger cannot tell."""
-        return self.deal is not None and self.deal.fingerprint == self.fingerprint(copies)
+    def is_exports_file(self, rows: Iterable[Row]) -> bool:
+        """Whether these are known to be exactly the rows that the export dealt."""
+        return self.deal is not None and self.deal.fingerprint == self.fingerprint(rows)
 
     def with_fit(self, rows: Sequence[Row], deal: Deal | None = None) -> Self:
         fit = {"fitted": dict(self.copies(rows)), "fitted_groups": self.groups(rows), "deal": deal}
         return self.model_copy(update=fit)
 
     def with_calibration(self, rows: Iterable[Row]) -> Self:
+        if self.lacks_key:
+            return self
         digests = {*self.calibrated, *self.copies(rows)}
         return self.model_copy(update={"calibrated": tuple(sorted(digests))})
 
@@ -72,12 +88,7 @@ class Ledger(Document):
     def among(self, digests: Iterable[str]) -> Callable[[Row], bool]:
         """A test of whether a row's input or group has one of these digests."""
         known = set(digests)
-        return lambda row: (
-            bool(known)
-            and any(
-                self.digest(mark) in known for mark in (row.key, row.merged_key, row.group) if mark
-            )
-        )
+        return lambda row: bool(known) and any(self.digest(x) in known for x in _marks(row))
 
     def is_spent(self) -> Callable[[Row], bool]:
         """A test for the rows that a narrowed promise leaves out."""
@@ -86,8 +97,31 @@ class Ledger(Document):
     def seen(self) -> Callable[[Row], bool]:
         return self.among([*self.fitted, *self.fitted_groups, *self.calibrated])
 
-    def count_reused(self, rows: Iterable[Row]) -> int:
-        return sum(map(self.among(self.calibrated), rows))
+    def count_seen(self, rows: Iterable[Row]) -> int | None:
+        return None if self.lacks_key else sum(map(self.seen(), rows))
 
-    def count_seen(self, rows: Iterable[Row]) -> int:
-        return sum(map(self.seen(), rows))
+
+def id_of(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:HALF_KEY]
+
+
+def _by_input(rows: Iterable[Row]) -> Counter[tuple[str, str]]:
+    found: Counter[tuple[str, str]] = Counter()
+    for row in rows:
+        found[row.key] += row.copies
+    return found
+
+
+def _marks(row: Row) -> set[Any]:
+    """Lists all that a ledger may know a row by."""
+    marks, given = {row.key, row.merged_key, row.group}, row.input
+    if isinstance(given, Text):
+        marks.add(Text(*map(_trimmed, given.key)).key)
+    elif isinstance(given, Query):
+        marks.add(Query(_trimmed(given.text), tuple(map(_trimmed, given.documents))).key)
+    return marks - {None}
+
+
+def _trimmed(cell: str) -> str:
+    """A ledger may know a CSV cell without its carriage returns, or its leading spaces."""
+    return cell.replace("\r\n", "\n").replace("\r", "\n") if "\r" in cell else cell.lstrip(" ")

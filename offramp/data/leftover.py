@@ -28,10 +28,10 @@ class Leftover(NamedTuple):
 
 def leftover(units: list[Unit], ledger: Ledger, *, distinct: bool, fresh: bool) -> Leftover:
     """Raises where no part of the file is a fair sample of anything."""
-    present = ledger.copies(rows_of(units))
-    if not _holds_the_export(present, ledger, fresh):
+    present = ledger.copies(rows := rows_of(units))
+    if not _holds_the_export(rows, present, ledger, fresh):
         return Leftover(units) if fresh else unseen(units, ledger)
-    if _holds_more(units, present, ledger):
+    if _holds_more(rows, ledger):
         return unseen(units, ledger)
     if ledger.deal is None and _repeats_were_skipped(present, ledger):
         raise OfframpError(
@@ -56,24 +56,33 @@ def must_count_once(rows: Sequence[Row], ledger: Ledger, fresh: bool) -> bool:
     present = ledger.copies(rows)
     if max(present.values()) == 1 or present.keys().isdisjoint(ledger.fitted):
         return False
-    holds = _holds_the_export(present, ledger, fresh)
+    holds = _holds_the_export(rows, present, ledger, fresh)
     if ledger.deal is None:
         return holds and _dealt_inputs(present, ledger)
     if fresh and not holds:
         return False
     return ledger.deal.distinct or (
-        not ledger.is_exports_file(present) and _repeats_were_skipped(present, ledger)
+        not ledger.is_exports_file(rows) and _repeats_were_skipped(present, ledger)
     )
 
 
+def may_be_exports_file(rows: Sequence[Row], ledger: Ledger) -> bool:
+    """A ledger with no deal knows its file only by the rows that were fitted."""
+    if ledger.deal:
+        return ledger.is_exports_file(rows)
+    return _holds_the_export(rows, ledger.copies(rows), ledger, fresh=True)
+
+
 def unseen(units: list[Unit], ledger: Ledger) -> Leftover:
-    """Every copy of a fitted input goes. Dropping only some would thin out the frequent ones."""
+    """Drops every copy of a fitted input. Dropping only some would thin out frequent ones."""
     if not any(map(ledger.among([*ledger.fitted, *ledger.fitted_groups]), rows_of(units))):
         return Leftover(units)
     return Leftover(without(units, ledger.is_spent()), narrowed=True)
 
 
-def _holds_the_export(present: Counter[str], ledger: Ledger, fresh: bool) -> bool:
+def _holds_the_export(
+    rows: Sequence[Row], present: Counter[str], ledger: Ledger, fresh: bool
+) -> bool:
     """Where a few inputs make up all traffic, a new sample may hold every fitted row by chance."""
     spent = ledger.spent
     if not spent <= present:
@@ -81,23 +90,23 @@ def _holds_the_export(present: Counter[str], ledger: Ledger, fresh: bool) -> boo
     matches = sum(present[digest] == copies for digest, copies in spent.items())
     if matches >= min(TELLING_MATCHES, len(spent)):
         return True
-    return ledger.is_exports_file(present) if ledger.deal else not fresh
+    return ledger.is_exports_file(rows) if ledger.deal else not fresh
 
 
-def _holds_more(units: list[Unit], present: Counter[str], ledger: Ledger) -> bool:
+def _holds_more(rows: Sequence[Row], ledger: Ledger) -> bool:
     """Whether the export read only a part of this file, which need not have been a random one.
 
     It may have been the file without its repeats, or its first month, where the regular users are.
-    An older ledger shows it only by fitted groups with more rows, of which the fit may cut one.
+    With no deal, only fitted groups with more rows show it, of which the fit may cut one.
     """
     if ledger.deal:
-        return not ledger.is_exports_file(present)
-    of_fitted_groups = filter(ledger.among(ledger.fitted_groups), rows_of(units))
+        return not ledger.is_exports_file(rows)
+    of_fitted_groups = filter(ledger.among(ledger.fitted_groups), rows)
     return len({x.group for x in of_fitted_groups if ledger.digest(x.key) not in ledger.fitted}) > 1
 
 
 def _dealt_inputs(present: Counter[str], ledger: Ledger) -> bool:
-    """Whether the export had `--distinct`. An older ledger shows it by having all or no copies."""
+    """Whether the export had `--distinct`. With no deal, it then took all or no copies."""
     if ledger.deal:
         return ledger.deal.distinct
     fitted = ledger.fitted

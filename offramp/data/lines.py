@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import MAX_CHARACTERS
+from offramp.runtime.inputs.parsing import MAX_CHARACTERS
 
 STDIN = Path("-")
 MAX_LINE = 16 * MAX_CHARACTERS  # two texts of the limit, with every character escaped
@@ -25,9 +25,9 @@ def opened(path: Path, mode: str, **options: Any) -> IO[Any]:
 
 
 def pieces(path: Path) -> Iterator[str]:
-    """Its lines. One that is longer than `MAX_LINE` comes in parts."""
+    """Yields a file's lines with their endings. One that is over `MAX_LINE` comes in parts."""
     try:
-        with opened(path, "rt", encoding="utf-8-sig") as file:
+        with opened(path, "rt", encoding="utf-8-sig", newline="") as file:
             yield from iter(lambda: file.readline(MAX_LINE), "")
     except UnicodeDecodeError:
         raise OfframpError(f"{name_of(path)} is not UTF-8 text; save it as UTF-8") from None
@@ -41,7 +41,7 @@ def whole_lines(name: str, parts: Iterable[str]) -> Iterator[str]:
 
 
 def name_of(source: object) -> str:
-    """For messages."""
+    """Names a source of rows for a message."""
     if isinstance(source, Piped) or source == STDIN:
         return "standard input"
     return str(source) if isinstance(source, Path) else "the data"

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from offramp.data.row import Row
-from offramp.runtime.inputs import Query, parse_input
+from offramp.runtime.bundle.schema import Kind
+from offramp.runtime.inputs.parsing import Query, parse_input, top_k_in
 
 Members = list[tuple[int, Row]]  # pairs, with their places in the file
 
@@ -15,6 +16,8 @@ def queries(pairs: Iterable[Row]) -> Iterator[Row]:
     """A query's candidates are the rows with its text and group, wherever they stand."""
     for members in _gathered(pairs):
         row = _query(members, [pair.input.text_pair for _, pair in members])
+        top_k = top_k_in(members[0][1].top_k, row.where)
+        row = replace(row, input=row.input._replace(top_k=top_k), padding=members[0][1].padding)
         yield replace(row, members=tuple((place, pair.id) for place, pair in members))
 
 
@@ -57,6 +60,6 @@ def _stand_together(members: Members) -> bool:
 
 def _query(members: Members, documents: Sequence[str]) -> Row:
     _, first = members[0]
-    asked = parse_input((first.input.text, documents), "queries", first.where)
+    asked = parse_input((first.input.text, documents), Kind.QUERIES, first.where)
     labels = {pair.input.text_pair: pair.label for _, pair in reversed(members)}
     return Row(asked, first.where, tuple(labels[each] for each in documents), first.group)

@@ -1,18 +1,14 @@
 """A record is one row of a file, as a dict by column name."""
 
-import ast
-import json
-import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.tables import Unusable, normalized
+from offramp.runtime.inputs.tables import Unusable, normalized
 
 Records = Iterator[tuple[int, dict[str, Any]]]  # each with the number of its line or row
-_STRING = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
-_LIST = re.compile(rf"\s*\[\s*(?:(?:{_STRING})[\s,]*+)*+\]\s*")
+Cells = tuple[int, list[str], list[str]]  # a line's number, the columns' names, and its cells
 
 
 class Wanted(NamedTuple):
@@ -21,6 +17,11 @@ class Wanted(NamedTuple):
     inputs: tuple[str, ...]  # names that the input may have, the usual one first
     others: frozenset[str]  # of the other fields
     named: bool  # the user gave the input's name
+    in_place: bool = False  # an empty row is an input, since answers are matched to rows by place
+
+
+class Padding(dict[str, Any]):
+    """A row of bare separators or spaces at a file's end, where spreadsheets leave them."""
 
 
 def usable(value: Any, where: str) -> Any:
@@ -29,15 +30,22 @@ def usable(value: Any, where: str) -> Any:
     return value
 
 
-def listed(cell: Any) -> Any:
-    """The list that a cell holds as JSON, or as pandas writes one. Anything else stays as it is."""
-    if isinstance(cell, str) and _LIST.fullmatch(cell):
-        try:
-            return json.loads(cell)
-        except ValueError:  # one by one, since Python joins the strings of a list with no commas
-            with suppress(ValueError, SyntaxError):
-                return [ast.literal_eval(text) for text in re.findall(_STRING, cell)]
-    return cell
+def filled(rows: Iterable[Cells], wanted: Wanted) -> Records:
+    """The rows as records. An empty one is kept only `in_place`.
+
+    A blank line has no cells, and at the end it is no row. A quoted empty cell is always one.
+    """
+    waiting: list[tuple[int, dict[str, Any], bool]] = []
+    for number, columns, cells in rows:
+        if (has_text := bool("".join(cells).strip())) or wanted.in_place:
+            values = cells if has_text else chain(cells, repeat(""))
+            waiting.append((number, record_of(columns, values), not cells))
+        if has_text or cells == [""]:
+            yield from ((place, record) for place, record, _ in waiting)
+            waiting.clear()
+    while waiting and waiting[-1][2]:
+        waiting.pop()
+    yield from ((place, Padding(record)) for place, record, _ in waiting)
 
 
 def record_of(columns: Iterable[Any], values: Iterable[Any]) -> dict[str, Any]:

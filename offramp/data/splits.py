@@ -1,6 +1,7 @@
 """Disjoint, seeded splits: fit the heads, tune the search, calibrate."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -13,6 +14,9 @@ from offramp.runtime.errors import OfframpError
 
 SHARES = {"fit": 10, "tune": 3, "calibration": 7}
 FEWEST = {"fit": 40, "tune": 12}
+FEWEST_ONCE = 0.25  # of the distinct inputs, for a file to pass as traffic unasked
+# Nor do many inputs of traffic share one number of repeats: so many, with that many times the rows.
+MANY_ALIKE, TIMES_THE_SINGLE = 10, 4
 MOST = {"tune": 1_500, "calibration": 10_000}  # beyond these, time grows and little else
 MOST_DECODED = {"tune": 400, "calibration": 2_000}  # a generator decodes them for each candidate
 
@@ -28,6 +32,7 @@ class Splits:
     distinct: bool  # each input counts once
     why_distinct: str | None  # a warning, where the user did not ask for that
     shuffled: list[Row]  # all of `--data` in the order of the deal, with what was set aside
+    two_files: bool = False  # the calibration rows come from a file of their own
 
     @property
     def calibration_rows(self) -> list[Row]:
@@ -49,7 +54,7 @@ class Splits:
         trained = set(map(id, fit))
         skipped = [row for row in stretch if id(row) not in trained]
         deal = Deal(
-            fingerprint=ledger.fingerprint(ledger.copies(self.shuffled)),
+            fingerprint=ledger.fingerprint(self.shuffled),
             distinct=self.distinct,
             skipped=ledger.copies(skipped),
             skipped_groups=ledger.groups(skipped),
@@ -62,15 +67,20 @@ def split(
     calibration_data: Sequence[Row] | None,
     *,
     needed: int,
-    distinct: bool = False,
+    distinct: bool | None = False,
     fresh: bool = False,
     ledger: Ledger | None = None,
     most_rows: Mapping[str, int] = MOST,
 ) -> Splits:
-    """`needed` is the fewest calibration units that could pass. A `ledger` means no fitting."""
+    """`needed` is the fewest calibration units that could pass. A `ledger` means no fitting.
+
+    `distinct` is None where the user has not said whether repeats are real traffic.
+    """
     why_distinct = None if distinct else _why_distinct(calibration_data or data, ledger, fresh)
-    distinct |= why_distinct is not None
+    unasked, distinct = distinct is None, bool(distinct or why_distinct)
     pool, given = (shuffled_units(rows, distinct) for rows in (data, calibration_data or []))
+    if unasked:
+        _refuse_copies(given or pool, "--calibration-data" if given else "--data")
     shuffled, before, unseen_only = rows_of(pool), len(rows_of(pool + given)), False
     if ledger is not None and calibration_data is None:
         pool, unseen_only = leftover(pool, ledger, distinct=distinct, fresh=fresh)
@@ -80,6 +90,9 @@ def split(
     taken = {mark for row in rows_of(given) for mark in (row.key, row.group)} - {None}
     pool = without(pool, lambda row: row.key in taken or row.group in taken)
     set_aside = before - len(rows_of(pool + given))
+    if distinct:
+        kept = _one_spacing(data) | _one_spacing(calibration_data or [])
+        pool, given = (without(x, lambda row: row.key != kept[row.words]) for x in (pool, given))
 
     fewest = FEWEST | {"calibration": needed}
     shares = dict(SHARES)
@@ -104,11 +117,12 @@ def split(
         tune=rows_of(dealt["tune"]),
         calibration=dealt["calibration"],
         set_aside=set_aside,
-        repeated_share=1 - len({row.key for row in tested}) / len(tested),
+        repeated_share=1 - len({row.words for row in tested}) / len(tested),
         unseen_only=unseen_only,
         distinct=distinct,
         why_distinct=why_distinct,
         shuffled=shuffled,
+        two_files=calibration_data is not None,
     )
 
 
@@ -125,6 +139,26 @@ def _why_distinct(rows: Sequence[Row], ledger: Ledger | None, fresh: bool) -> st
             "some; to weigh them as traffic does, calibrate on a new sample with --fresh"
         )
     return None
+
+
+def _one_spacing(rows: Sequence[Row]) -> dict[tuple[str, ...], tuple[str, str]]:
+    """Picks one of the inputs that differ only in white space, whatever the rows' order."""
+    return {row.words: row.key for row in sorted(rows, key=lambda row: row.key, reverse=True)}
+
+
+def _refuse_copies(units: list[Unit], flag: str) -> None:
+    """A sample of traffic has a tail of inputs that occur once, and a file of copies has none."""
+    counts = Counter(frozenset(row.words for row in unit) for unit in units)
+    by_repeats = Counter(counts.values())
+    once, alike = by_repeats[1], (n * x for n, x in by_repeats.items() if x >= MANY_ALIKE)
+    if once < FEWEST_ONCE * len(counts) or max(alike, default=0) > TIMES_THE_SINGLE * once:
+        noun = "groups" if are_groups(units) else "rows"
+        raise OfframpError(
+            f"{flag} looks like copies, and not like a sample of traffic: its {len(units):,} "
+            f"{noun} repeat {len(counts):,} distinct ones, of which {once:,} occur just once. Pass "
+            "--distinct to count each input once, or --no-distinct if every repeat was a real "
+            "request"
+        )
 
 
 def _for_tuning(units: list[Unit], ledger: Ledger, distinct: bool, fresh: bool) -> list[Unit]:

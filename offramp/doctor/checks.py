@@ -10,16 +10,16 @@ from timeit import repeat
 
 import numpy as np
 
-from offramp.calibrate.encoder.workbench import Workbench
+from offramp.calibrate.encoder.workbench import EncoderWorkbench
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.doctor.model import expected_logits, random_bundle
-from offramp.runtime.backends import BACKENDS
-from offramp.runtime.engine import Array
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.backends.table import BACKENDS
+from offramp.runtime.cache import caching_in
+from offramp.runtime.encoder.exit_loop import NEVER, Chain
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.hardware import caching_in
-from offramp.runtime.loop import NEVER, Chain
-from offramp.runtime.tokenizer import Tokens
+from offramp.runtime.inputs.tokenizer import Tokens
 
 WIDTH, LAYERS, WORDS, LENGTH = 128, ((2, 512), (2, 512)), 200, 32
 ROWS, BATCH_SIZE = 48, 8  # few row buckets, so that TensorRT has few profiles to build
@@ -37,16 +37,18 @@ class Finding:
 
 
 def examine(backend: str, threads: int | None) -> Iterator[tuple[str, Finding | OfframpError]]:
-    """For each precision that the backend has here."""
+    """Checks each precision that the backend has here."""
     rng = np.random.default_rng(0)
     lengths = rng.integers(2, LENGTH + 1, ROWS)
     rows = [Tokens(rng.integers(WORDS, size=n).tolist(), [0] * n) for n in lengths]
     with tempfile.TemporaryDirectory() as root, caching_in(Path(root, "plans")):
         bundle = random_bundle(Path(root), WIDTH, LAYERS, WORDS, LENGTH)
         expected = np.array([expected_logits(bundle, row.ids) for row in rows])
-        bench = Workbench(bundle, Settings(backend=backend, threads=threads, measure="softmax"))
+        bench = EncoderWorkbench(
+            bundle, Settings(backend=backend, threads=threads, measure="softmax")
+        )
         for precision in BACKENDS[backend].offered:
-            if not bench.backend.runs(precision, generation=False):
+            if not bench.backend.runs(precision, bundle.info.task):
                 continue
             policy = bench.policy(Plan(precision).with_exits({1: NEVER}))
             few = policy.model_copy(update={"most_rows": policy.most_rows and BATCH_SIZE})

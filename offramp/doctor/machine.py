@@ -4,9 +4,9 @@ import platform
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
+from offramp.runtime.backends.gpu.driver import gpu
+from offramp.runtime.backends.hardware import cpu_name, instructions, usable_cpus
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.gpu.driver import gpu
-from offramp.runtime.hardware import cpu_name, instructions, usable_cpus
 from offramp.runtime.version import __version__
 
 LIBRARIES = (

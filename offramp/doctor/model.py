@@ -11,12 +11,13 @@ from tokenizers.models import WordLevel
 from offramp import store
 from offramp.calibrate.gpu_graphs import with_references
 from offramp.data.ledger import Ledger
+from offramp.graphs.encoder.stages import last_stage
 from offramp.graphs.spec import (
     Attention,
-    Embedding,
     EncoderSpec,
     ExitHead,
     ExitHeads,
+    InputEmbedding,
     Layer,
     Linear,
     Mlp,
@@ -24,11 +25,10 @@ from offramp.graphs.spec import (
     Weight,
     with_maps,
 )
-from offramp.graphs.stages import last_stage
 from offramp.graphs.weights import WeightStore, read_weight
-from offramp.runtime.bundle import Bundle
-from offramp.runtime.engine import Array
-from offramp.runtime.schema import ModelInfo, Policy, Stage, Tokenization
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.files import Bundle
+from offramp.runtime.bundle.schema import ModelInfo, Policy, Stage, Tokenization
 
 HEAD_SIZE, EXIT_WIDTH, POOLS = 64, 64, 4
 LABELS = ("a", "b", "c")
@@ -41,7 +41,7 @@ def random_bundle(
     """Each of `layers` is its attention heads and its neurons. The tokenizer knows no word."""
     (folder := root / "model").mkdir()
     draw = _Draw(WeightStore(folder, "weights.fp32"), width)
-    embedding = Embedding(
+    embedding = InputEmbedding(
         words=draw.weight(words, width),
         positions=draw.weight(length, width),
         types=None,
@@ -87,11 +87,10 @@ def random_bundle(
 
 
 def expected_logits(bundle: Bundle, ids: Sequence[int]) -> Array:
-    """One row's, by NumPy in double precision, with none of offramp's graphs."""
+    """Computes one row's logits with NumPy in double precision, and with no graph."""
     spec = bundle.read(bundle.manifest.specs["fp32"], EncoderSpec)
 
     def read(weight: Weight | None) -> Array:
-        assert weight is not None
         return read_weight(bundle.folder, weight).astype(float)
 
     def linear(x: Array, by: Linear) -> Array:
@@ -108,7 +107,7 @@ def expected_logits(bundle: Bundle, ids: Sequence[int]) -> Array:
         own = layer.attention
         query, key, value = (
             linear(x, each).reshape(len(x), -1, HEAD_SIZE).swapaxes(0, 1)
-            for each in (own.query, own.key, own.value)
+            for each in own.projections
         )
         context = softmax(query @ key.swapaxes(1, 2) * own.scale, axis=2) @ value
         attended = linear(context.swapaxes(0, 1).reshape(len(x), -1), own.output)
@@ -138,10 +137,10 @@ class _Draw:
 
     def layer(self, heads: int, neurons: int) -> Layer:
         width, inner = self._width, heads * HEAD_SIZE
-        query, key, value = (self.linear(width, inner) for _ in range(3))
+        projections = tuple(self.linear(width, inner) for _ in range(3))
         output, up = self.linear(inner, width), self.linear(width, neurons)
         return Layer(
-            attention=Attention(query=query, key=key, value=value, output=output, num_heads=heads),
+            attention=Attention(projections=projections, output=output, num_heads=heads),
             attention_norm=self.norm(),
             mlp=Mlp(up=up, activation="gelu", down=self.linear(neurons, width)),
             mlp_norm=self.norm(),
@@ -151,7 +150,8 @@ class _Draw:
         return ExitHead(
             tokens=self.linear(self._width, EXIT_WIDTH),
             pooling=self.weight(EXIT_WIDTH, POOLS, spread=0.3),
-            pooled=self.linear(EXIT_WIDTH, EXIT_WIDTH),
+            context=tuple(self.linear(3 * EXIT_WIDTH, EXIT_WIDTH) for _ in range(2)),
+            pooled=self.linear(2 * EXIT_WIDTH, EXIT_WIDTH),
             first=self.linear(self._width, EXIT_WIDTH),
             output=self.linear(EXIT_WIDTH, len(LABELS)),
             meta=None,

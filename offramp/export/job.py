@@ -1,25 +1,35 @@
 """An export from end to end: graphs, heads and calibration, published only when all is done."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from offramp import store
-from offramp.calibrate.job import certify_bundle, make_splits, read_files
+from offramp.calibrate.inherit import promised
+from offramp.calibrate.job import certify_bundle, make_splits, read_files, with_waiver_spent
+from offramp.calibrate.kinds import levers_for
 from offramp.calibrate.settings import FOR_ONE_TASK, Settings
 from offramp.data.formats import rereadable
+from offramp.data.history import hand_down
+from offramp.data.keys import open_ledger, sealed
 from offramp.data.ledger import Ledger
-from offramp.data.rows import Source, kind_of
+from offramp.data.rows import Row, Source, kind_of
 from offramp.export.openmp import import_torch
 from offramp.export.options import ModelOptions
-from offramp.runtime.backends import BACKENDS
-from offramp.runtime.bundle import Bundle, read_manifest
-from offramp.runtime.certificate import Certificate
+from offramp.export.sources import pinned
+from offramp.runtime.backends.hardware import thread_count
+from offramp.runtime.backends.table import BACKENDS
+from offramp.runtime.bundle.certificate import Certificate
+from offramp.runtime.bundle.files import AnyBundle, Bundle, read_manifest
+from offramp.runtime.bundle.schema import GENERATION, Kind
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.losses import own_function
-from offramp.runtime.pipelines import thread_count
-from offramp.runtime.tasks import TASKS
+from offramp.runtime.losses.custom import own_function
+from offramp.runtime.tasks import TASKS, Task
 
 KINDS = {name: task.kind for name, task in TASKS.items() if task.kind is not None}
 
@@ -33,7 +43,7 @@ def export(
     **options: Any,
 ) -> Certificate:
     own = {f.name: options.pop(f.name) for f in fields(ModelOptions) if f.name in options}
-    asked, settings = ModelOptions(**own), Settings.of(options, {})
+    asked, settings = ModelOptions(**own), Settings.of(options, {"columns": promised(columns)})
     if callable(settings.distance) or ":" in (settings.distance or ""):
         own_function(settings.distance or "")
     if (asked.beams or 1) > 1 and not BACKENDS[settings.backend].on_host:
@@ -46,58 +56,64 @@ def export(
     data, calibration_data = rereadable(data), calibration_data and rereadable(calibration_data)
     files = read_files(data, calibration_data, columns, KINDS.get(asked.task or ""))
     # The task is not known yet, but the options may show that it needs a generator's rows.
-    splits = make_splits(*files, replace(settings, generation=bool(asked.for_generation)))
+    splits = make_splits(
+        *files, settings.for_task(GENERATION) if asked.for_generation else settings
+    )
     rows = [*splits.fit, *splits.tune, *splits.calibration_rows]
     found = kind_of(rows)
+    if find_spec("torch") is None:
+        import_module("torch")  # which fails, before the hub is asked
+    source = pinned(source)
     # Only now, so that a mistake in the options or the data is reported without waiting for torch.
     import_torch()
     import torch
 
-    from offramp.export.checkpoint import load_config, task_of
-    from offramp.export.generation.families import GENERATORS
+    from offramp.export.encoder.checkpoint import load_config, task_of
+    from offramp.export.encoder.model import write_model
+    from offramp.export.families import GENERATORS
+    from offramp.export.generation.checkpoint import check_generates
     from offramp.export.generation.model import write_generator
-    from offramp.export.model import write_model
-    from offramp.export.pretrained import pinned
 
-    threads, ledger = thread_count(settings.threads), _ledger_of(root)
-    torch.set_num_threads(threads)
-    config = load_config(source := pinned(source))
-    generates = config.model_type in GENERATORS
-    asked.check(generates)
-    task = "generation" if generates else task_of(source, config, asked.task)[0]
-    if asked.aggregation and (generates or not TASKS[task].aggregates):
+    torch.set_num_threads(thread_count(settings.threads))
+    config = load_config(source)
+    write: Callable[..., AnyBundle]
+    progress_file = root.resolve().with_name(f"{root.resolve().name}.finetuning")
+    if config.model_type in GENERATORS:
+        check_generates(source, config)
+        task = asked.task_for(generator=True) or GENERATION
+        write = partial(write_generator, progress_file=progress_file)
+    else:
+        task, write = task_of(source, config, asked.task_for(generator=False))[0], write_model
+    if asked.aggregation and not TASKS.get(task, Task).aggregates:
         raise OfframpError(
             f"--aggregation is for token-classification, and this model's task is {task}"
         )
-    if (kind := KINDS.get(task, found is True)) != found:
+    if (kind := KINDS.get(task, Kind.of_texts(found is Kind.PAIRS))) != found:
         files = read_files(data, calibration_data, columns, kind)
-    settings, pairs = settings.for_task(task), kind in (True, "queries")
+    settings, pairs = settings.for_task(task), kind in (Kind.PAIRS, Kind.QUERIES)
+    levers_for(settings)  # refuses a lever that the model does not have
+    settings = with_waiver_spent(settings, calibration_data or data, columns, kind)
     splits = make_splits(*files, settings)
-    progress_file = root.resolve().with_name(f"{root.resolve().name}.finetuning")
+    ledger = sealed(Ledger(), files[0])
     with store.staging(root) as folder:
-        given = source, config, folder, splits
-        if not generates:
-            encoder = write_model(*given, settings, ledger, asked, pairs=pairs)
-            return certify_bundle(encoder, splits, settings)
-        generator = write_generator(
-            *given,
-            ledger,
-            asked,
-            settings,
-            threads=threads,
-            pairs=pairs,
-            progress_file=progress_file,
-        )
-        certificate = certify_bundle(generator, splits, settings)
+        bundle = write(source, config, folder, splits, ledger, asked, settings, pairs)
+        ledger = bundle.read(bundle.manifest.ledger, Ledger).with_key(ledger.key)
+        ledger = ledger.with_calibration(_reused(root, bundle, files[0], files[1] or []))
+        certificate = certify_bundle(bundle, splits, settings, ledger)
     if asked.finetune_minutes:
         progress_file.unlink(missing_ok=True)
     return certificate
 
 
-def _ledger_of(root: Path) -> Ledger:
-    """The replaced bundle's, since exporting again on the same rows is a reuse of them too."""
+def _reused(root: Path, bundle: AnyBundle, *files: Sequence[Row]) -> list[Row]:
+    """The rows that the bundle at `root` was tested on, since exporting again is a reuse too.
+
+    The new `bundle` may hold hashes of its own rows only, so the others go to the cache folder.
+    """
     try:
-        earlier = Bundle(root, read_manifest(root))
-        return earlier.read(earlier.manifest.ledger, Ledger)
+        replaced = Bundle(root, read_manifest(root))
+        ledger = open_ledger(replaced, *files)
     except (OfframpError, OSError):  # no bundle there, or a damaged one
-        return Ledger()
+        return []
+    hand_down(replaced, ledger, bundle)
+    return list(filter(ledger.among(ledger.calibrated), chain(*files)))

@@ -30,7 +30,7 @@ def import_torch() -> bool:
 
 @contextmanager
 def small_steps() -> Iterator[None]:
-    """Around thousands of short operations, which get one thread if a second would spin."""
+    """Gives thousands of short operations one thread, if a second one would spin."""
     import torch
 
     threads = torch.get_num_threads()

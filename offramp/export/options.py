@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import get_args
 
-from offramp.runtime.errors import OfframpError, look_up
+from offramp.runtime.bundle.schema import GENERATION, Aggregation
+from offramp.runtime.errors import OfframpError, look_up, require_count
 from offramp.runtime.generation.schema import MOST_BEAMS
-from offramp.runtime.pipelines import require_count
-from offramp.runtime.schema import Aggregation
 
 
 @dataclass(frozen=True)
@@ -22,32 +21,39 @@ class ModelOptions:
     finetune: bool = False
     finetune_minutes: float | None = None
     beams: int | None = None
+    minutes: float | None = None
 
     def __post_init__(self) -> None:
         if self.beams is not None and require_count("beams", self.beams) > MOST_BEAMS:
             raise OfframpError(f"--beams must be at most {MOST_BEAMS}, got {self.beams}")
-        minutes = self.finetune_minutes
-        if minutes is not None and not (isinstance(minutes, Real) and 0 < minutes < math.inf):
-            raise OfframpError(f"--finetune-minutes must be a number above 0, got {minutes!r}")
+        if self.aggregation is not None:
+            look_up(dict.fromkeys(get_args(Aggregation)), self.aggregation, "aggregation")
+        for flag, given in (
+            ("--finetune-minutes", self.finetune_minutes),
+            ("--minutes", self.minutes),
+        ):
+            if given is not None and not (isinstance(given, Real) and 0 < given < math.inf):
+                raise OfframpError(f"{flag} must be a number above 0, got {given!r}")
 
     @property
     def finetunes(self) -> bool:
         return self.finetune or self.finetune_minutes is not None
 
-    def check(self, generates: bool) -> None:
-        if self.aggregation is not None:
-            look_up(dict.fromkeys(get_args(Aggregation)), self.aggregation, "aggregation")
-        if generates and self.task not in (None, "generation"):
-            raise OfframpError(f"--task {self.task} does not fit a model that generates text")
-        if not generates and self.task == "generation":
-            raise OfframpError("--task generation does not fit an encoder")
-        if not generates and self.for_generation:
+    def task_for(self, generator: bool) -> str | None:
+        """Gives the task that was asked for, and refuses options for the other kind of model."""
+        if self.task and (self.task == GENERATION) != generator:
+            kind = "a model that generates text" if generator else "an encoder"
+            raise OfframpError(f"--task {self.task} does not fit {kind}")
+        if self.minutes and generator:
+            raise OfframpError("--minutes is for encoders; a generator has --finetune-minutes")
+        if self.for_generation and not generator:
             flag = "--" + self.for_generation[0].replace("_", "-")
             raise OfframpError(f"{flag} is for models that generate text")
+        return self.task
 
     @property
     def for_generation(self) -> list[str]:
-        """Those given that only a generator takes."""
+        """The options that were given, of those that only a generator takes."""
         names = (
             "prefix",
             "max_new_tokens",

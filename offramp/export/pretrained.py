@@ -1,16 +1,13 @@
 """Loads a checkpoint's parts, and refuses those that are not stock or do not fit each other."""
 
-import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
-from transformers.utils.hub import cached_files
 
+from offramp.export.sources import ADAPTER, MERGE_FIRST, from_pretrained, saved_file, saved_json
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.tasks import TASKS
 
@@ -30,72 +27,35 @@ LEFTOVERS = re.compile(
     re.VERBOSE,
 )
 UNKNOWN_TEXT = "\N{SNOWMAN} \N{CUNEIFORM SIGN A} zq"
-MERGE_FIRST = (
-    "If it holds a LoRA or other PEFT adapter, merge it first, with peft's "
-    "`merge_and_unload().save_pretrained(FOLDER)`, and export that folder"
-)
 AS_STOCK = (
     "If the stock class computes the same, load the model with that class and save it again "
     "without `auto_map`"
 )
+SETFIT = (
+    "So it is a SetFit classifier, whose head is a pickle, and offramp never unpickles. For the "
+    "vectors of its body alone, export a copy without model_head.pkl and config_setfit.json"
+)
+# Files beside the weights that change the model's answers, and that transformers passes over.
+COMPANIONS = {
+    ADAPTER: MERGE_FIRST,  # it reads this one only where peft is installed
+    "config_setfit.json": SETFIT,
+    "model_head.pkl": SETFIT,
+    "custom_generate/generate.py": (
+        "That is code of its own, which offramp never runs. For transformers' stock decoding, "
+        "export a copy without it"
+    ),
+}
 
 
-class Pinned(str):
-    """A model's name on the hub, with the one commit that all of its files are read from."""
-
-    commit: str
-
-
-def pinned(source: str) -> str:
-    """From a folder, `NAME` or `NAME@REVISION`."""
-    if Path(source).is_dir():
-        return source
-    if source.startswith((".", "/", "~")):
-        raise OfframpError(f"cannot load model {source}: no such folder")
-    name, at, revision = source.partition("@")
-    if Path(name).is_dir() or (at and not revision):
-        raise OfframpError(f"cannot load model {source}: @ goes between a hub name and a revision")
-    with _loading(source):
-        found = cached_files(
-            name,
-            ["config.json"],
-            revision=revision or None,
-            _raise_exceptions_for_missing_entries=False,
-        )
-    if not found:
-        raise OfframpError(f"cannot load model {source}: it has no config.json. {MERGE_FIRST}")
-    model = Pinned(name)
-    model.commit = Path(found[0]).parent.name  # the cache's folders are named so
-    return model
-
-
-def commit_of(source: str) -> str | None:
-    return source.commit if isinstance(source, Pinned) else None
-
-
-def from_pretrained(load: Callable[..., Any], source: str, **options: Any) -> Any:
-    with _loading(source):
-        return load(str(source), trust_remote_code=False, revision=commit_of(source), **options)
-
-
-def saved_json(source: str, file: str) -> Any:
-    """The content of one of a checkpoint's files, or None if it has no such file."""
-    with _loading(source):
-        found = cached_files(
-            str(source),
-            [file],
-            revision=commit_of(source),
-            _raise_exceptions_for_missing_entries=False,
-        )
-        return json.loads(Path(found[0]).read_bytes()) if found else None
-
-
-@contextmanager
-def _loading(source: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub, safetensors and transformers share no narrower base
-        raise OfframpError(f"cannot load model {source}: {error}") from error
+def check_files(source: str) -> None:
+    """Refuses a checkpoint of which transformers would load only a part, with no word."""
+    for file, advice in COMPANIONS.items():
+        if saved_file(source, file):
+            raise OfframpError(f"{source} has the file {file}. {advice}")
+    # transformers falls back on defaults where it fails to fetch or to parse one of these.
+    saved_json(source, "generation_config.json")
+    saved_json(source, "tokenizer_config.json")
+    saved_file(source, "chat_template.jinja")
 
 
 def check_stock(source: str, config: Any) -> None:
@@ -106,8 +66,9 @@ def check_stock(source: str, config: Any) -> None:
                 f"{source} has code of its own ({option}: {found}), which offramp never runs. "
                 + AS_STOCK
             )
+    stock = {*vars(transformers)["__all__"], "T5WithLMHeadModel"}  # with T5's former name
     for name in config.architectures or ():
-        if name not in dir(transformers) and name != "T5WithLMHeadModel":  # T5's former name
+        if name not in stock:
             raise OfframpError(
                 f"{source} is a {name}, a custom class whose computation offramp cannot know. "
                 + AS_STOCK
@@ -125,7 +86,7 @@ def check_labels(source: str, config: Any, task: str) -> None:
 
 
 def load_weights(source: str, class_name: str, advice: str = "") -> Any:
-    """In fp32. Every weight of the model must be in the checkpoint, and the other way round."""
+    """Loads a model in fp32. It and the checkpoint must have exactly the same weights."""
     model, report = from_pretrained(
         getattr(transformers, class_name).from_pretrained,
         source,

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from offramp.data.rows import Row
-from offramp.runtime.inputs import Picture, Query, Text
+from offramp.runtime.inputs.parsing import Picture, Query, Text
 
 # Of the largest value compared, or of 1 if that is more. Rounding is about 1e-6.
 LIMIT = 2e-4
@@ -16,7 +16,7 @@ ODD = "  Café, NAÏVE 東京 🙂\n\tx"
 def probes(
     rows: Sequence[Row], tokenizer: Any, max_length: int, embedded: int | None = None
 ) -> Iterator[Row]:
-    """Of the same kind as `rows`: empty, odd, with control tokens, and past the token limit.
+    """Yields inputs like `rows` that are empty, odd, full of control tokens, or too long.
 
     Where `embedded` is given, the control tokens are those with an id below it.
     """

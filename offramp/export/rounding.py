@@ -91,12 +91,12 @@ def _step(x: Tensor) -> float:
 
 
 def _pair_peaks(weight: Tensor) -> Tensor:
-    """[outputs]"""
+    """Gives, for each output, the largest weight or sum of two neighbouring weights."""
     return torch.cat([weight, weight[1:] + weight[:-1]]).abs().amax(0)
 
 
 def _error(x: Tensor, weight: Tensor, fixed: bool) -> float:
-    """In proportion to the variance that rounding adds to a usual token's outputs."""
+    """Estimates, up to a factor, the variance that rounding adds to a usual token's outputs."""
     peaks, spread = x.abs().amax(1), (x - x.mean(0)).square().sum(1).median()
     of_inputs = (peaks.max() if fixed else peaks.median()).square() * weight.square().sum()
     return float(of_inputs + spread * _pair_peaks(weight).square().sum())

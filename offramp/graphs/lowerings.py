@@ -4,17 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from offramp.graphs import stages
-from offramp.graphs.generation import source
+from offramp.graphs.encoder import stages
 from offramp.graphs.generation import stages as decoder_stages
-from offramp.graphs.generation.padded import generator
-from offramp.graphs.generation.padded import source as padded_source
+from offramp.graphs.generation.packed import PackedGenerator
+from offramp.graphs.generation.padded import PaddedGenerator
 from offramp.graphs.layouts.packed import PackedGraph
 from offramp.graphs.layouts.padded import Dialect, PaddedGraph
 from offramp.graphs.layouts.qdq import QdqGraph
+from offramp.runtime.backends.gpu.shapes import Shapes
+from offramp.runtime.bundle.schema import PACKED, QDQ
 from offramp.runtime.generation.schema import GeneratorInfo
-from offramp.runtime.gpu.shapes import Shapes
-from offramp.runtime.schema import PACKED, QDQ
 
 GraphWriter = Callable[..., bytes]
 
@@ -50,21 +49,9 @@ def encoder_graphs(lowering: str, precision: str) -> EncoderGraphs:
 
 
 def generator_graphs(lowering: str, precision: str, info: GeneratorInfo) -> GeneratorGraphs:
-    if lowering == PACKED:
-        return GeneratorGraphs(
-            source.encoder_graph,
-            source.cross_graph,
-            decoder_stages.stage_graph,
-            decoder_stages.whole_graph,
-            decoder_stages.vocabulary_graph,
-            decoder_stages.head_graph,
-        )
-    dialect, capacity = Dialect(precision, lowering == "fused"), Shapes.of(info, None).capacity
-    return GeneratorGraphs(
-        partial(padded_source.encoder_graph, dialect),
-        partial(padded_source.cross_graph, dialect),
-        partial(generator.stage_graph, dialect, capacity),
-        partial(generator.whole_graph, dialect, capacity),
-        partial(generator.vocabulary_graph, dialect),
-        partial(generator.head_graph, dialect),
-    )
+    layout: decoder_stages.NewGenerator = PackedGenerator
+    if lowering != PACKED:
+        dialect, capacity = Dialect(precision, lowering == "fused"), Shapes.of(info).capacity
+        layout = partial(PaddedGenerator, dialect=dialect, capacity=capacity)
+    writers = (getattr(decoder_stages, name) for name in GeneratorGraphs._fields)
+    return GeneratorGraphs(*(partial(write, layout=layout) for write in writers))

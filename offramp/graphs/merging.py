@@ -9,13 +9,13 @@ from offramp.graphs.spec import Layer
 
 
 def merge_tokens(g: Layout, x: str, key: str, layer: Layer) -> str:
-    """From packed states to fewer. It sets the graph's `sizes` and lengths to theirs."""
+    """Merges packed states into fewer, and sets the graph's `sizes` and lengths to theirs."""
     spec, attention = layer.merge, layer.attention
     assert spec is not None
     places = range(spec.leading, spec.tokens)
     firsts, seconds = g.constant(list(places[::2])), g.constant(list(places[1::2]))
 
-    by_head = g.op("Reshape", key, g.constant([0, 0, attention.num_heads, attention.head_size]))
+    by_head = g.op("Reshape", key, g.constant([0, 0, attention.kv_heads, attention.head_size]))
     keys = g.op("ReduceMean", by_head, g.constant([2]), keepdims=0)
     norms = g.op("Max", g.op("ReduceL2", keys, g.constant([2])), g.like(keys, 1e-12))
     a, b = (g.op("Gather", g.op("Div", keys, norms), each, axis=1) for each in (firsts, seconds))
@@ -47,4 +47,4 @@ def merge_tokens(g: Layout, x: str, key: str, layer: Layer) -> str:
     states, new_sizes = (g.op("Concat", *each, axis=1) for each in kept)
     g.sizes = g.op("Reshape", new_sizes, g.constant([-1]))
     g.merged_lengths = g.op("Sub", g.lengths(), g.constant(spec.merged))
-    return g.op("Reshape", states, g.constant([-1, attention.output.weight.shape[1]]))
+    return g.op("Reshape", states, g.constant([-1, attention.output.outputs]))

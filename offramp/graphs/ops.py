@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 
 from offramp.graphs.builder import CONTRIB, Graph
-from offramp.graphs.spec import Weight
+from offramp.graphs.spec import Linear, Weight
 
+INT8_ACTIVATIONS = 4  # the accuracy level at which MatMulNBits rounds its input too
 ZERO = 128  # the zero point of a uint8 input
 ONE_SIDED_ZERO = 32  # of one that is seldom below zero, so most levels go to positive values
 
 
 @dataclass(frozen=True)
-class Activation:
+class Nonlinearity:
     """How ONNX Runtime computes an activation on the CPU."""
 
     op: str  # a contrib operator that takes the bias too, or a plain ONNX one
@@ -19,11 +20,11 @@ class Activation:
 
 
 ACTIVATIONS = {
-    "gelu": Activation("BiasGelu", fuses_bias=True, lowest=-0.171),
-    "gelu_tanh": Activation("FastGelu", fuses_bias=True, lowest=-0.171),
-    "relu": Activation("Relu", lowest=0.0),
-    "silu": Activation("Swish", lowest=-0.279),
-    "tanh": Activation("Tanh"),
+    "gelu": Nonlinearity("BiasGelu", fuses_bias=True, lowest=-0.171),
+    "gelu_tanh": Nonlinearity("FastGelu", fuses_bias=True, lowest=-0.171),
+    "relu": Nonlinearity("Relu", lowest=0.0),
+    "silu": Nonlinearity("Swish", lowest=-0.279),
+    "tanh": Nonlinearity("Tanh"),
 }
 
 
@@ -37,7 +38,7 @@ def activation(g: Graph, x: str, name: str) -> str:
 
 
 def int8_product(
-    g: Graph, x: str, weight: Weight, scale: Weight, lowest: float | None, wide: bool = False
+    g: Graph, x: str, weight: Weight, scale: Weight, lowest: float | None, wide: bool
 ) -> str:
     """`x` times an int8 weight, with each token quantized by its own peak.
 
@@ -68,8 +69,23 @@ def stepped_product(
     return g.op("MatMulIntegerToFloat", *inputs, *(("", bias) if bias else ()), domain=CONTRIB)
 
 
+def block_product(g: Graph, x: str, spec: Linear, scale: Weight, bias: str | None) -> str:
+    """Multiplies `x` by a uint8 weight, with a scale for each block of inputs in both."""
+    inputs = x, g.weight(spec.weight), g.weight(scale), *(("", "", bias) if bias else ())
+    return g.op(
+        "MatMulNBits",
+        *inputs,
+        domain=CONTRIB,
+        K=spec.inputs,
+        N=spec.outputs,
+        bits=8,
+        block_size=spec.weight.shape[2],
+        accuracy_level=INT8_ACTIVATIONS,
+    )
+
+
 def token_peaks(g: Graph, x: str, lowest: float | None) -> tuple[str, int]:
-    """[tokens, 1]: the value that each token's highest level stands for, and the zero point."""
+    """Gives the value that each token's highest level stands for, and the zero point."""
     last_axis = g.constant([-1])
     if lowest is None:
         zero, peak = ZERO, g.op("ReduceMax", g.op("Abs", x), last_axis)

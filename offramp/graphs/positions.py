@@ -7,23 +7,41 @@ a table's.
 from functools import reduce
 
 from offramp.graphs.layouts.base import Layout
-from offramp.graphs.spec import Attention, Kernel, Weight
+from offramp.graphs.spec import Attention, Kernel, Norm, Positions, Weight
 
-OUTSIDE_WINDOW = -3e4  # fits in fp16
+UNSEEN = -3e4  # added to the score of a key that is masked; it fits in fp16
 
 
-def rotate(g: Layout, x: str, spec: Attention) -> str:
-    """Apply the rotary position embedding, if the spec has one."""
-    if not (spec.positions and spec.positions.cosines and spec.positions.sines):
+def position_ids(g: Layout, limit: int, padding_id: int | None) -> str:
+    """With a `padding_id`, positions start after it and skip tokens of that id, as in RoBERTa."""
+    if padding_id is None:
+        return g.positions(limit)
+    ids = g.add_input("input_ids")
+    padding = g.like(ids, padding_id)
+    counted = g.op("Where", g.op("Equal", ids, padding), g.like(ids, 0), g.token_ones())
+    so_far = g.unpad(g.op("CumSum", g.pad(counted), g.constant(1)))
+    return g.op("Add", g.op("Mul", so_far, counted), padding)
+
+
+def by_head(g: Layout, x: str, spec: Attention, heads: int, norm: Norm | None) -> str:
+    """Normalizes and rotates each head of the queries or the keys, where the spec asks for it."""
+    size, tables = spec.head_size, spec.positions or Positions()
+    if not (norm or tables.cosines):
         return x
-    size, tables = spec.head_size, (spec.positions.cosines, spec.positions.sines)
-    indices = g.op("Min", g.columns(), g.like(g.columns(), tables[0].shape[0] - 1))
-    cosines, sines = (g.op("Gather", g.like(x, each), g.column(indices)) for each in tables)
-    heads = g.op("Reshape", x, g.constant([0, 0, spec.num_heads, size]))
-    first, second = g.ops("Split", heads, g.constant([size // 2] * 2), axis=3, outputs=2)
-    swapped = g.op("Concat", second, first, axis=3)
-    rotated = g.op("Add", g.op("Mul", heads, cosines), g.op("Mul", swapped, sines))
-    return g.op("Reshape", rotated, g.constant([0, 0, spec.num_heads * size]))
+    x = g.norm(g.op("Reshape", x, g.constant([0, 0, heads, size])), norm)
+    if tables.cosines and tables.sines:
+        indices = g.op("Min", g.columns(), g.like(g.columns(), tables.cosines.shape[0] - 1))
+        cosines, sines = (
+            g.op("Gather", g.like(x, each), g.column(indices))
+            for each in (tables.cosines, tables.sines)
+        )
+        if tables.cosines.shape[1] < size:
+            cosines = g.op("Concat", cosines, cosines, axis=2)
+            sines = g.op("Concat", g.op("Neg", sines), sines, axis=2)
+        first, second = g.ops("Split", x, g.constant([size // 2] * 2), axis=3, outputs=2)
+        swapped = g.op("Concat", second, first, axis=3)
+        x = g.op("Add", g.op("Mul", x, cosines), g.op("Mul", swapped, sines))
+    return g.op("Reshape", x, g.constant([0, 0, heads * size]))
 
 
 def attention_bias(g: Layout, query: str, key: str, spec: Attention) -> str | None:
@@ -32,13 +50,17 @@ def attention_bias(g: Layout, query: str, key: str, spec: Attention) -> str | No
         return None
     terms, query_index, key_index = [], g.column(g.columns()), g.columns()
     distances = g.op("Sub", query_index, key_index)
+    seen = [g.op("LessOrEqual", key_index, query_index)] if positions.causal else []
     if positions.window is not None:
-        near = g.op("LessOrEqual", g.op("Abs", distances), g.like(distances, positions.window))
-        window = g.op("Where", near, g.like(query, 0.0), g.like(query, OUTSIDE_WINDOW))
-        terms.append(g.op("Unsqueeze", window, g.constant([0, 1])))
+        seen += [g.op("LessOrEqual", g.op("Abs", distances), g.like(distances, positions.window))]
+    for mask in seen:
+        term = g.op("Where", mask, g.like(query, 0.0), g.like(query, UNSEEN))
+        terms.append(g.unsqueeze(term, 0, 1))
+    if positions.head_bias:
+        terms.append(g.like(query, head_bias(g, positions.head_bias, key_index, key_index)))
     if positions.bias:
         bias = g.op("Transpose", _by_distance(g, query, positions.bias, distances), perm=[2, 0, 1])
-        terms.append(g.op("Unsqueeze", bias, g.constant([0])))
+        terms.append(g.unsqueeze(bias, 0))
     if positions.keys:
         terms.append(_relative_scores(g, query, positions.keys, query_index, spec))
     if positions.queries:
@@ -46,11 +68,19 @@ def attention_bias(g: Layout, query: str, key: str, spec: Attention) -> str | No
     return reduce(lambda a, b: g.op("Add", a, b), terms) if terms else None
 
 
+def head_bias(g: Layout, table: Weight, keys: str, queries: str) -> str:
+    """Looks up T5's bias [1, heads, queries, keys] by the positions of both."""
+    radius = table.shape[1] // 2
+    offsets = g.op("Sub", g.op("Add", keys, g.like(keys, radius)), g.column(queries))
+    clipped = g.op("Min", g.op("Max", offsets, g.like(keys, 0)), g.like(keys, 2 * radius))
+    return g.unsqueeze(g.op("Gather", g.weight(table), clipped, axis=1), 0)
+
+
 def convolve(g: Layout, x: str, spec: Kernel) -> str:
     """A convolution along each row's tokens, in the graph's layout. Padding counts as zeros."""
     channels, per_group, width = spec.weight.shape
     x = g.pad(x)
-    x = g.op("Where", g.op("Unsqueeze", g.mask(), g.constant([2])), x, g.like(x, 0.0))
+    x = g.op("Where", g.unsqueeze(g.mask(), 2), x, g.like(x, 0.0))
     inputs = g.op("Transpose", x, perm=[0, 2, 1]), g.like(x, spec.weight), g.like(x, spec.bias)
     y = g.op("Conv", *inputs, pads=[width // 2] * 2, group=channels // per_group)
     return g.unpad(g.op("Transpose", y, perm=[0, 2, 1]), channels)

@@ -5,13 +5,14 @@ written without reading a weight, and all of them share one copy on disk.
 """
 
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
-from offramp.runtime.schema import Document, FileName, Large, Small, later
+from offramp.runtime.bundle.schema import Document, FileName, Large, Small, Terms, optional
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+D = TypeVar("D", bound=Document)
 
 
 class Weight(Document):
@@ -24,28 +25,40 @@ class Weight(Document):
 
 
 class Linear(Document):
-    weight: Weight  # [inputs, outputs]
-    bias: Weight  # [outputs]
-    scale: Weight | None = None  # [outputs]; set when `weight` is int8
-    factor: Weight | None = later(None)  # [inputs]; multiplies them before they are rounded
-    step: float | None = later(None)  # between their levels, unless each token has its own
+    weight: Weight  # float32 or int8 [inputs, outputs], or uint8 [outputs, blocks, block size]
+    bias: Weight | None = None  # [outputs]
+    scale: Weight | None = None  # [outputs] for int8, and [outputs, blocks] for uint8
+    # In 8 bits, the inputs are multiplied by `factor` and moved by `shift` before they are rounded.
+    factor: Weight | None = None
+    shift: Weight | None = None
+    step: PositiveFloat | None = None  # between their levels, unless each token has its own
+    blocked_inputs: Large | None = None  # the inputs of a uint8 weight, whose last block is padded
+
+    @property
+    def inputs(self) -> int:
+        return self.blocked_inputs or self.weight.shape[0]
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0 if self.blocked_inputs else 1]
 
 
 class Norm(Document):
     weight: Weight
-    bias: Weight
+    bias: Weight | None  # None for an RMS norm, which does not subtract the mean either
     epsilon: float
 
 
-class Embedding(Document):
-    words: Weight | None  # None for images
-    positions: Weight | None
-    types: Weight | None
+class InputEmbedding(Document):
+    words: Weight | None = None  # None for images
+    word_scale: float = 1.0
+    positions: Weight | None = None
+    types: Weight | None = None
     # RoBERTa counts positions from this id plus one, and does not count tokens with this id.
-    padding_id: int | None
-    norm: Norm | None
-    projection: Linear | None  # where the embedding is narrower than the layers
-    patches: Linear | None = later(None)  # from centred pixels
+    padding_id: int | None = None
+    norm: Norm | None = None
+    projection: Linear | None = None  # where the embedding is narrower than the layers
+    patches: Linear | None = None  # from centred pixels
 
 
 class Positions(Document):
@@ -54,38 +67,62 @@ class Positions(Document):
     A table *by distance* has a line for each query's place minus key's, with 0 in the middle.
     """
 
-    cosines: Weight | None = None  # [positions, head size], to rotate queries and keys
-    sines: Weight | None = None  # negated in the first half
+    causal: bool = False  # no token sees a later one
+    # To rotate queries and keys: [positions, head size / 2], or twice as wide with the first
+    # half of the sines negated.
+    cosines: Weight | None = None
+    sines: Weight | None = None
     window: int | None = None  # the furthest that a token sees
     bias: Weight | None = None  # by distance: [distances, heads]
     keys: Weight | None = None  # by distance, [distances, hidden]: a query meets these too
     queries: Weight | None = None  # and a key these
-    scale: float | None = None  # of the usual scores, where it is not the usual one
+    head_bias: Weight | None = None  # T5's: [heads, distances], by key's place minus query's
 
 
 class Attention(Document):
-    query: Linear
-    key: Linear
-    value: Linear
+    # They make the queries, the keys and the values. A generator joins those that read one input.
+    projections: tuple[Linear, ...] = Field(min_length=1, max_length=3)
     output: Linear
     num_heads: Small
-    positions: Positions | None = later(None)
+    num_kv_heads: Small | None = None  # set where groups of heads share their keys and values
+    score_scale: float | None = None  # set where the family has its own
+    positions: Positions | None = None
+    # These normalize each head's queries and keys before their rotation. There are both or neither.
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.num_heads
 
     @property
     def head_size(self) -> int:
-        return self.value.weight.shape[1] // self.num_heads
+        return sum(each.outputs for each in self.projections) // (
+            self.num_heads + 2 * self.kv_heads
+        )
+
+    @property
+    def widths(self) -> list[int]:
+        """The sizes of a token's query, key and value."""
+        return [heads * self.head_size for heads in (self.num_heads, self.kv_heads, self.kv_heads)]
 
     @property
     def scale(self) -> float:
-        return float((self.positions and self.positions.scale) or self.head_size**-0.5)
+        return float(self.score_scale or self.head_size**-0.5)
 
 
 class Mlp(Document):
     up: Linear
     activation: str
     down: Linear
-    gate: Linear | None = later(None)  # multiplies the activation
-    norm: Norm | None = later(None)  # follows it
+    gate: Linear | None = None  # multiplies the activation
+    joined_gate: bool = False  # the second half of `up` is the gate
+    norm: Norm | None = None  # follows the activation
+    overflows: bool = False  # its activations pass fp16's largest value, so they stay in fp32
+
+    @property
+    def gated(self) -> bool:
+        return self.joined_gate or self.gate is not None
 
 
 class Kernel(Document):
@@ -96,7 +133,7 @@ class Kernel(Document):
 
 
 class Convolution(Kernel):
-    """Of a layer's input. It is activated, added to the output and normalized."""
+    """A convolution of a layer's input. It is activated, added to the output and normalized."""
 
     activation: str
     norm: Norm
@@ -117,9 +154,11 @@ class Layer(Document):
     attention_norm: Norm | None
     mlp: Mlp
     mlp_norm: Norm
-    norm_first: bool = later(False)
-    convolution: Convolution | None = later(None)
-    merge: Merge | None = later(None)  # set by a plan, and never stored
+    norm_first: bool = False
+    cross: Attention | None = None  # to an encoder's states, between the other two blocks
+    cross_norm: Norm | None = None
+    convolution: Convolution | None = None
+    merge: Merge | None = None  # set by a plan, and never stored
 
 
 class Dense(Document):
@@ -137,19 +176,26 @@ class Modules(Document):
     outputs: Large  # the first so many are kept
 
 
-class EncoderSpec(Document):
-    kind: Literal["encoder"] = "encoder"
-    embedding: Embedding
+class Stack(Document):
+    """An embedding and the layers after it: an encoder, or a decoder."""
+
+    embedding: InputEmbedding
     layers: tuple[Layer, ...] = Field(min_length=1)
-    classifier: Mlp | Linear | Modules  # the checkpoint's own head
-    final_norm: Norm | None = later(None)
-    # What the classifier reads: the first token, the first two side by side, their mean, or each.
-    # Modules pool by themselves, and have "first" where they read no other token.
-    pooling: Literal["first", "two", "mean", "tokens", "modules"] = later("first")
+    final_norm: Norm | None = None
 
     @property
     def hidden_size(self) -> int:
-        return self.layers[0].attention.query.weight.shape[0]
+        return self.layers[0].attention.output.outputs
+
+
+class EncoderSpec(Stack):
+    """A stack that reads its whole input once, and a head that answers for it."""
+
+    kind: Literal["encoder"] = "encoder"
+    classifier: Mlp | Linear | Modules  # the checkpoint's own head
+    # What the classifier reads: the first token, the first two side by side, their mean, or each.
+    # Modules pool by themselves, and have "first" where they read no other token.
+    pooling: Literal["first", "two", "mean", "tokens", "modules"] = "first"
 
     @property
     def num_outputs(self) -> int:
@@ -157,45 +203,48 @@ class EncoderSpec(Document):
             return self.classifier.outputs
         return (
             self.classifier.down if isinstance(self.classifier, Mlp) else self.classifier
-        ).weight.shape[1]
+        ).outputs
 
     @property
     def ends_on_one_token(self) -> bool:
         """Whether the last layer need compute only the first."""
         last = self.layers[-1]
-        return self.pooling == "first" and not (last.attention.positions or last.convolution)
+        plain = not (last.attention.positions or last.attention.key_norm or last.convolution)
+        return self.pooling == "first" and plain
 
 
-def with_maps(spec: EncoderSpec, replaced: Callable[[Linear], Linear]) -> EncoderSpec:
-    """With another map in place of each one in its layers."""
+class Readout(Document):
+    """What an exit head and the student share: from narrow tokens to logits and a confidence."""
 
-    def changed(block: Attention | Mlp) -> Attention | Mlp:
-        return block.model_copy(update={k: replaced(v) for k, v in block if isinstance(v, Linear)})
+    # Residual convolutions, 3 * width -> width. The nth reads the tokens that lie 2**n away.
+    context: tuple[Linear, ...] = optional(())
+    pooling: Weight | None  # [width, pools]: each pool's attention scores
+    pooled: Linear | None  # it reads the pools and, after convolutions, the tokens' maximum
+    output: Linear  # to the logits
+    meta: Mlp | None  # the meta consistency classifier
+    temperature: float | None  # None for a regression; a reranker's usual error
 
-    layers = (
-        each.model_copy(update={"attention": changed(each.attention), "mlp": changed(each.mlp)})
-        for each in spec.layers
-    )
-    return spec.model_copy(update={"layers": tuple(layers)})
+
+class StudentSpec(Readout):
+    """The student. docs/method.md gives the formulas."""
+
+    words: Weight  # [vocabulary, width]: one linear map of the model's own embeddings
+    types: Weight | None  # [types, width], for pairs
+    terms: Terms  # a zero-shot student knows only the labels that it was taught
 
 
-class ExitHead(Document):
+class ExitHead(Readout):
     """An early predictor and its confidence. docs/method.md gives the formulas.
 
     One that answers for each token has no pooling, and applies `first` to them all.
     """
 
     tokens: Linear | None  # hidden -> width, on every token
-    pooling: Weight | None  # [width, pools]: each pool's attention scores
-    pooled: Linear | None  # width -> width
     first: Linear  # hidden -> width, on the first token
-    output: Linear  # width -> logits
-    meta: Mlp | None  # the meta consistency classifier
-    temperature: float | None  # None for a regression; a reranker's usual error
-    norm: Norm | None = later(None)  # before all else, where the layers' own output has none
-    skip: Linear | None = later(None)  # hidden -> logits, beside `first`
-    mean_share: float | None = later(None)  # `skip` reads the tokens' mean for this much
-    neighbours: Kernel | None = later(None)  # with no pooling: adds to what `first` gave
+    norm: Norm | None = None  # before all else, where the layers' own output has none
+    skip: Linear | None = None  # hidden -> logits, beside `first`
+    mean_share: float | None = None  # `skip` reads the tokens' mean for this much
+    neighbours: Kernel | None = None  # with no pooling: adds to what `first` gave
 
     @model_validator(mode="after")
     def _pools_or_not(self) -> Self:
@@ -207,3 +256,61 @@ class ExitHead(Document):
 class ExitHeads(Document):
     heads: dict[int, ExitHead]  # by the depth that they read
     measure: str  # the confidence that the single-head graphs return
+
+
+class Vocabulary(Document):
+    """The output embedding. It scores *features*: the last norm's output, or an exit's guess."""
+
+    weight: Weight  # [tokens, width], so that a tied embedding is the same bytes
+    bias: Weight | None = None
+
+
+class Screen(Document):
+    """A low-rank stand-in for the vocabulary, which picks the tokens to score exactly."""
+
+    reduce: Linear
+    expand: Linear
+    candidates: Large
+
+
+class GeneratorSpec(Document):
+    kind: Literal["generator"] = "generator"
+    encoder: Stack | None
+    decoder: Stack
+    vocabulary: Vocabulary
+    screen: Screen | None = None
+
+
+class TokenExit(Document):
+    """A generator's adapter and exit classifier. docs/generation.md gives the formulas."""
+
+    norm: Norm
+    up: Linear
+    features: Linear  # reads the normed state and the output of `up`, as does `judge`
+    judge: Linear
+    verdict: Linear
+
+
+class TokenExits(Document):
+    by_precision: dict[str, dict[int, TokenExit]]  # and by the depth that they read
+
+
+def with_parts(whole: D, changed: Callable[[Any], Document | None]) -> D:
+    """Replaces each part, at any depth, for which `changed` gives another."""
+
+    def visit(value: Any) -> Any:
+        if not isinstance(value, Document):
+            return tuple(map(visit, value)) if isinstance(value, tuple) else value
+        return changed(value) or value.model_copy(update={name: visit(x) for name, x in value})
+
+    found: D = visit(whole)
+    return found
+
+
+def with_maps(spec: EncoderSpec, replaced: Callable[[Linear], Linear]) -> EncoderSpec:
+    """Replaces each linear map in the spec's layers."""
+    layers = (
+        with_parts(layer, lambda part: replaced(part) if isinstance(part, Linear) else None)
+        for layer in spec.layers
+    )
+    return spec.model_copy(update={"layers": tuple(layers)})

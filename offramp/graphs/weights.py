@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from offramp.graphs.spec import Weight
-from offramp.runtime.engine import Array
+from offramp.runtime.backends.engine import Array
 
 ALIGNMENT = 64
 # Several files rather than one, so that `load` hashes them in parallel.
@@ -42,7 +42,8 @@ class WeightStore:
         return self._stored[key]
 
 
-def read_weight(folder: Path, weight: Weight) -> Array:
+def read_weight(folder: Path, weight: Weight | None) -> Array:
+    assert weight is not None
     dtype = np.dtype(weight.dtype).newbyteorder("<")
     flat = np.fromfile(folder / weight.file, dtype, math.prod(weight.shape), offset=weight.offset)
     return flat.reshape(weight.shape)

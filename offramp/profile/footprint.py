@@ -10,12 +10,13 @@ from time import perf_counter
 from typing import Any
 
 from offramp.profile.schema import Footprint
-from offramp.runtime.backends import BACKENDS
-from offramp.runtime.bundle import open_bundle
+from offramp.runtime.backends.table import BACKENDS
+from offramp.runtime.bundle.files import open_bundle
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.loading import Loaded, Options
-from offramp.runtime.model import Model, info_of, load
-from offramp.runtime.pipelines import open_pipeline
+from offramp.runtime.kinds import open_pipeline
+from offramp.runtime.loaded import Loaded
+from offramp.runtime.loading import Options
+from offramp.runtime.model import Model, answers, load
 
 
 def footprint(root: Path, backend: str, threads: int, policy: Any, texts: Any) -> Footprint:
@@ -41,10 +42,9 @@ def _measure(root: str, backend: str, threads: int, policy: Any, texts: Any) -> 
             Loaded(open_pipeline(bundle, policy, BACKENDS[backend], threads)), Options(threads)
         )
     seconds = perf_counter() - start
-    answer = model.generate if info_of(model).task == "generation" else model.predict
-    answer(texts[:1])
+    answers(model, texts[:1])
     loaded = _megabytes("VmRSS")
-    answer(texts, len(texts))
+    answers(model, texts, len(texts))
     loaded, peak = (x and before and x - before for x in (loaded, _megabytes("VmHWM")))
     return Footprint(load_ms=1000 * seconds, loaded_mb=loaded, peak_mb=peak)
 

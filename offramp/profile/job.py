@@ -8,44 +8,46 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from offramp import store
+from offramp.calibrate.inherit import last_columns
 from offramp.calibrate.settings import Settings
+from offramp.data.formats import rereadable
+from offramp.data.history import remember, was_used
+from offramp.data.keys import open_ledger
 from offramp.data.labels import references_of
-from offramp.data.ledger import Ledger
-from offramp.data.profiled import remember_profiled
 from offramp.data.rows import Row, read_rows
 from offramp.profile import tolerance_curve
+from offramp.profile.encoder import EncoderSystems
 from offramp.profile.footprint import footprint
+from offramp.profile.generation import GeneratorSystems
 from offramp.profile.latency import Samples, calls_of, race
 from offramp.profile.page import page
-from offramp.profile.schema import SERVED, WITHOUT_RERUN, Profile, Run
+from offramp.profile.schema import EXITS_ALONE, SERVED, Profile, Race
 from offramp.profile.spans import Span, trace_of
 from offramp.profile.split import split
-from offramp.profile.systems import Encoder, Generator, Systems, unsplit
+from offramp.profile.systems import Systems, unsplit
 from offramp.progress import say
-from offramp.runtime import canaries
-from offramp.runtime.backends import BACKENDS
-from offramp.runtime.bundle import (
+from offramp.runtime.backends.hardware import thread_count
+from offramp.runtime.backends.table import BACKENDS
+from offramp.runtime.bundle.certificate import OWN
+from offramp.runtime.bundle.files import (
     AnyBundle,
     Bundle,
-    GeneratorBundle,
     bundle_of,
     read_manifest,
     reading,
 )
-from offramp.runtime.certificate import OWN
-from offramp.runtime.errors import OfframpError, look_up
-from offramp.runtime.generation.pipeline import prompter_of
-from offramp.runtime.inputs import Text
-from offramp.runtime.losses import OF_TEXTS, certified_loss
-from offramp.runtime.pipelines import thread_count
-from offramp.runtime.schema import MANIFEST
-from offramp.runtime.targets import as_served
+from offramp.runtime.bundle.schema import MANIFEST
+from offramp.runtime.errors import OfframpError, look_up, warn
+from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.losses.table import OF_TEXTS, certified_loss
+from offramp.runtime.targets import canaries
+from offramp.runtime.targets.selection import as_served
 
-ROWS, TEXTS = 256, 32  # timed by default: an encoder's, and a generator's
 CURVE_FACTOR = 4  # the report reads this many times the timed rows
 FEWEST_UNSEEN = 20
 BATCH_SIZES = (1, 8, 32)
@@ -75,7 +77,8 @@ def profile(
             root, lambda found: (found, _copy(as_served(found, backend, counts[-1]), Path(folder)))
         )
         _check_outputs(original, data, [path for path in (report, trace) if path])
-        count = rows or max([ROWS if isinstance(bundle, Bundle) else TEXTS, *batch_sizes])
+        kind: Any = EncoderSystems if isinstance(bundle, Bundle) else GeneratorSystems
+        count = rows or max([kind.timed_rows, *batch_sizes])
         sample, unseen = _sample(bundle, data, columns, max(CURVE_FACTOR * count, FEWEST_UNSEEN))
         texts = [row.input for row in sample[:count]]
         sizes = list(dict.fromkeys(batch_sizes)) or [n for n in BATCH_SIZES if n <= len(texts)]
@@ -84,19 +87,16 @@ def profile(
                 f"--batch-size {max(sizes)} needs as many rows, and has {len(texts)}"
             )
         settings = _settings(bundle, backend, counts[-1], sizes[0], distance)
-        if isinstance(bundle, GeneratorBundle):
-            prompter = prompter_of(bundle)
-            for row in sample:  # refuses an empty prompt by its line
-                prompter.encode(row.input, row.where)
         if report:
             _check_curve_rows(bundle, settings, unseen)
 
-        systems = (
-            Encoder(bundle, settings) if isinstance(bundle, Bundle) else Generator(bundle, settings)
-        )
+        systems: Systems = kind(bundle, settings)
+        systems.bench.encode(sample)  # refuses a bad row by its line
         runs, samples, tracks, results = _race(systems, original, counts, sizes, texts, repeats)
         say("Measuring load time and memory")
-        loaded = {SERVED: None} | {unsplit(p): systems.rival(p, ()) for p in systems.precisions}
+        loaded = {SERVED: None} | {
+            unsplit(p): systems.policy(systems.rival(p)) for p in systems.precisions
+        }
         loaded |= systems.by_lever()
         left = Counter(
             d for r in results for d in getattr(r, "exit_layers", None) or [r.exit_layer]
@@ -112,24 +112,22 @@ def profile(
                 name: footprint(Path(folder), backend, counts[-1], policy, texts[: max(sizes)])
                 for name, policy in loaded.items()
             },
-            exits={stage.depth: left[stage.depth] for stage in systems.served.stages},
+            exits={n: left[n] for n in sorted({*left, *(x.depth for x in systems.served.stages)})},
+            unfamiliar=sum(getattr(result, "unfamiliar", False) for result in results),
             reruns=sum(getattr(result, "rerun", False) for result in results),
-            gains=systems.gains,
+            gains=systems.certificate.lever_gains,
             notes=notes(runs, max(0, len(texts) - len(unseen))),
         )
         if trace:
             trace.write_text(json.dumps(trace_of(tracks)), "utf-8")
         if report:
-            if isinstance(systems, Encoder):
-                ahead = tolerance_curve.of_encoder(systems, unseen)
-            else:
-                ahead = tolerance_curve.of_generator(systems, unseen)
-            remember_profiled(bundle.read(bundle.manifest.ledger, Ledger), unseen)
+            ahead = systems.curve(unseen)
+            remember(bundle, "profiled", unseen)
             report.write_text(page(bundle, found, samples, ahead), "utf-8")
     return found
 
 
-def notes(runs: Sequence[Run], seen: int) -> tuple[str, ...]:
+def notes(runs: Sequence[Race], seen: int) -> tuple[str, ...]:
     found = [
         f"Exits do not pay at batch {run.batch_size} on {run.threads} threads: they give "
         f"{run.exit_gain:.2f}x the speed of the same layers unsplit."
@@ -152,22 +150,22 @@ def _race(
     sizes: Sequence[int],
     texts: Sequence[Text],
     repeats: int,
-) -> tuple[list[Run], list[dict[str, Samples]], dict[str, list[Span]], list[Any]]:
+) -> tuple[list[Race], list[dict[str, Samples]], dict[str, list[Span]], list[Any]]:
     runs, samples, tracks, certificate = [], [], {}, systems.certificate
     for threads in counts:
         pipelines = {name: systems.open(p, threads) for name, p in systems.policies().items()}
         canaries.checked(certificate, pipelines[SERVED], original)
         for size in sizes:
             calls = calls_of(texts, size)
-            samples.append(race(systems, pipelines, calls, repeats))
+            samples.append(race(systems.backend, pipelines, calls, repeats))
             timings = {name: each.timing(size) for name, each in samples[-1].items()}
-            served = timings.get(WITHOUT_RERUN, timings[SERVED])  # a rerun's cost is not theirs
+            served = timings.get(EXITS_ALONE, timings[SERVED])  # the other tiers are not theirs
             rival = timings[systems.without_exits]
             gain = served.rows_per_second / rival.rows_per_second if certificate.exits else None
             parts, spans = split(systems, pipelines[SERVED], threads, calls)
             tracks[f"batch {size}, {threads} threads"] = spans
             runs.append(
-                Run(
+                Race(
                     threads=threads,
                     batch_size=size,
                     systems=timings,
@@ -175,17 +173,19 @@ def _race(
                     split_ms=parts,
                 )
             )
-    return runs, samples, tracks, systems.answer(pipelines[SERVED], texts, max(sizes))
+    return runs, samples, tracks, pipelines[SERVED].predict(texts, max(sizes))
 
 
 def _sample(
     bundle: AnyBundle, data: Path, columns: Mapping[str, str], count: int
 ) -> tuple[list[Row], list[Row]]:
-    """Random rows, those that the bundle has not seen first; and only those."""
-    seen, rng = bundle.read(bundle.manifest.ledger, Ledger).seen(), random.Random(0)
-    rows = read_rows(data, columns, bundle.info.kind)
-    chosen = heapq.nsmallest(count, rows, key=lambda row: (seen(row), rng.random()))
-    return chosen, [row for row in chosen if not seen(row)]
+    """Draws rows, those that the bundle has not seen first. It also gives those alone."""
+    read = partial(read_rows, rereadable(data), columns, bundle.info.kind, last_columns(bundle))
+    if (ledger := open_ledger(bundle, read())).lacks_key:
+        warn("the key to this bundle's row hashes is not here, so every row counts as a new one")
+    seen, tested, rng = ledger.seen(), was_used(bundle, "calibrated"), random.Random(0)
+    chosen = heapq.nsmallest(count, read(), key=lambda x: (seen(x) or tested(x), rng.random()))
+    return chosen, [row for row in chosen if not (seen(row) or tested(row))]
 
 
 def _settings(
@@ -196,13 +196,14 @@ def _settings(
         certificate.loss if bundle.info.task in OF_TEXTS and OWN not in certificate.loss else None
     )
     return Settings(
-        tolerance=tolerance_curve.reach(certificate.tolerance),
+        tolerance=tolerance_curve.widest_tolerance(certificate.tolerance),
         confidence=certificate.confidence or Settings.confidence,
         backend=backend,
         threads=threads,
         batch_size=batch_size,
         distance=distance or named,
         top_k=certificate.settings.get("top_k"),
+        margin=certificate.margin,
         min_cosine=certificate.min_cosine,
         **certificate.terms,
         consistency=getattr(certificate, "consistency", None),
@@ -236,7 +237,7 @@ def _check_curve_rows(bundle: AnyBundle, settings: Settings, unseen: Sequence[Ro
 
 
 def _copy(bundle: AnyBundle, root: Path) -> AnyBundle:
-    """Of the listed files only, since a calibration at work has others that come and go."""
+    """Copies only the listed files, since a running calibration has others that come and go."""
     (folder := root / bundle.folder.name).mkdir(exist_ok=True)
     for name in bundle.manifest.files:
         shutil.copyfile(bundle.path(name), folder / name)

@@ -4,12 +4,12 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
 
 from offramp.profile.schema import Percentiles, Timing
-from offramp.profile.systems import Generator, Systems
-from offramp.progress import bar
-from offramp.runtime.inputs import Text
+from offramp.progress import Bar
+from offramp.runtime.backends.table import Backend
+from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.pipeline import Pipeline
 
 TURN = 8  # rows, or one batch if that is more
 WARM_UP = 3  # calls
@@ -37,32 +37,35 @@ def calls_of(texts: Sequence[Text], batch_size: int) -> list[Sequence[Text]]:
 
 
 def race(
-    systems: Systems, pipelines: Mapping[str, Any], calls: Sequence[Sequence[Text]], repeats: int
+    backend: Backend,
+    pipelines: Mapping[str, Pipeline],
+    calls: Sequence[Sequence[Text]],
+    repeats: int,
 ) -> dict[str, Samples]:
     size, rng = len(calls[0]), random.Random(0)
     step = max(1, TURN // size)
     # A GPU captures a graph for each shape when it first meets it.
-    warming = calls if systems.backend.row_buckets else calls[:WARM_UP]
+    warming = calls if backend.row_buckets else calls[:WARM_UP]
     for pipeline in pipelines.values():
         for call in warming:
-            systems.answer(pipeline, call, size)
+            pipeline.predict(call, size)
     found = {name: Samples() for name in pipelines}
-    with bar(f"Timing at batch {size}", repeats * len(calls), "call") as progress:
+    with Bar(f"Timing at batch {size}", repeats * len(calls), "call") as progress:
         for at in [*range(0, len(calls), step)] * repeats:
             for name in rng.sample(list(pipelines), len(pipelines)):
                 for call in calls[at : at + step]:
-                    _time(systems, pipelines[name], call, found[name])
+                    _time(pipelines[name], call, found[name])
             progress.update(len(calls[at : at + step]))
     return found
 
 
-def _time(systems: Systems, pipeline: Any, call: Sequence[Text], samples: Samples) -> None:
+def _time(pipeline: Pipeline, call: Sequence[Text], samples: Samples) -> None:
     start = perf_counter()
-    results = systems.answer(pipeline, call, len(call))
+    results = pipeline.predict(call, len(call))
     middle = perf_counter()
     samples.latency.append(whole := 1000 * (middle - start))
-    if isinstance(systems, Generator):
-        pipeline.generate(call, len(call), 1)
+    if pipeline.info.max_new_tokens:
+        pipeline.answer([pipeline.encode(text, "a row", 1) for text in call], len(call))
         samples.first_token.append(first := 1000 * (perf_counter() - middle))
         if later := max(len(result.token_ids) for result in results) - 1:
             samples.per_token.append(max(whole - first, 0) / later)

@@ -10,8 +10,8 @@ import numpy as np
 from offramp.profile.latency import Samples
 from offramp.profile.schema import ORIGINAL, SERVED, Profile
 from offramp.profile.systems import unsplit
-from offramp.profile.tolerance_curve import Curve, Point, reach
-from offramp.runtime.bundle import AnyBundle
+from offramp.profile.tolerance_curve import Outlook, Point, widest_tolerance
+from offramp.runtime.bundle.files import AnyBundle
 
 MOST_CHARACTERS = 600  # of a text that is shown
 
@@ -25,7 +25,7 @@ class Chart(NamedTuple):
 
 
 def page(
-    bundle: AnyBundle, profile: Profile, samples: Sequence[Mapping[str, Samples]], ahead: Curve
+    bundle: AnyBundle, profile: Profile, samples: Sequence[Mapping[str, Samples]], ahead: Outlook
 ) -> str:
     _, certificate = bundle.target(profile.backend)
     templates = jinja2.Environment(
@@ -45,7 +45,7 @@ def page(
         profile=profile,
         certificate=certificate,
         info=bundle.info,
-        generates=bundle.info.task == "generation",
+        generates=run.systems[SERVED].first_token_ms is not None,
         ahead=ahead,
         main=run,
         now=now,
@@ -56,8 +56,8 @@ def page(
 
 
 def _steps(points: Sequence[Point], now: Point) -> Chart:
-    xs = _ticks(reach(now.tolerance))
-    ends = [*(point.tolerance for point in points[1:]), reach(now.tolerance)]
+    xs = _ticks(widest_tolerance(now.tolerance))
+    ends = [*(point.tolerance for point in points[1:]), widest_tolerance(now.tolerance)]
     line = [(x, p.gain) for p, end in zip(points, ends, strict=True) for x in (p.tolerance, end)]
     return Chart(xs, _ticks(max(now.gain, points[-1].gain)), {"estimate": line})
 

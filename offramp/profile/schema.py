@@ -5,10 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from offramp.runtime.schema import Document
+from offramp.runtime.bundle.schema import Document
 
 SERVED = "served"
-WITHOUT_RERUN = "served, with no rerun"
+EXITS_ALONE = "served, exits alone"  # with no student, rerun or gate
 ORIGINAL = "fp32, with no screen"
 
 
@@ -33,7 +33,7 @@ class Timing(Document):
     per_token_ms: Percentiles | None = None  # of each later step of a batch
 
 
-class Run(Document):
+class Race(Document):
     threads: int
     batch_size: int
     systems: dict[str, Timing]
@@ -55,9 +55,10 @@ class Profile(Document):
     environment: dict[str, str]
     rows: int
     repeats: int
-    runs: tuple[Run, ...]
+    runs: tuple[Race, ...]
     footprints: dict[str, Footprint]
     exits: dict[int, int]  # rows, or a generator's tokens, by exit layer
+    unfamiliar: int  # rows that the gate caught
     reruns: int  # rows that were run again
     gains: dict[str, float]  # by lever, as calibration timed them
     notes: tuple[str, ...]

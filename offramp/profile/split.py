@@ -9,17 +9,18 @@ from offramp.profile.spans import (
     CALL,
     RERUN,
     SOURCE,
+    STUDENT,
     TOKENIZATION,
+    UNFAMILIAR,
     VOCABULARY,
     Recorder,
     Span,
     parts_of,
 )
-from offramp.profile.systems import Generator, Systems
-from offramp.runtime.inputs import Text
+from offramp.profile.systems import Systems
+from offramp.runtime.inputs.parsing import Text
 
 ROUNDS = 3
-WEIGHED_ROWS, WEIGHED_TEXTS = 32, 4  # for an encoder and for a generator; at least one batch
 LEAST = 1e-9  # seconds
 
 Calls = Sequence[Sequence[Text]]
@@ -28,19 +29,19 @@ Calls = Sequence[Sequence[Text]]
 def split(
     systems: Systems, served: Any, threads: int, calls: Calls
 ) -> tuple[dict[str, float], list[Span]]:
-    """Milliseconds a row, and the spans behind them.
+    """Gives each part's milliseconds a row, and the spans behind them.
 
     The served stages are timed as they are. Where one merges several layers and a head, its time
     is shared out as they take it when each layer is an engine of its own.
     """
-    recorder = Recorder(served, systems.served, systems.backend)
-    totals, weights = _record(systems, recorder, calls), _weights(systems, threads, calls)
+    recorder = systems.recorder(served, systems.served)
+    totals, weights = _record(recorder, calls), _weights(systems, threads, calls)
     python = 2 * totals[CALL] - sum(totals.values())
-    seconds = {name: totals[name] for name in (TOKENIZATION, SOURCE) if name in totals}
+    seconds = {name: totals[name] for name in (TOKENIZATION, STUDENT, SOURCE) if name in totals}
     for name, parts in parts_of(systems.served).items():
         whole = sum(weights[part] for part in parts)
         seconds |= {part: totals[name] * weights[part] / whole for part in parts}
-    seconds |= {name: totals[name] for name in (VOCABULARY, RERUN) if name in totals}
+    seconds |= {name: totals[name] for name in (VOCABULARY, RERUN, UNFAMILIAR) if name in totals}
     rows = sum(map(len, calls))
     return {n: 1000 * s / rows for n, s in (seconds | {"Python": python}).items()}, recorder.spans
 
@@ -48,17 +49,18 @@ def split(
 def _weights(systems: Systems, threads: int, calls: Calls) -> dict[str, float]:
     """A head weighs what it adds to its layer."""
     heads = tuple(stage.depth for stage in systems.served.stages[:-1])  # one may only draft
-    rows = WEIGHED_TEXTS if isinstance(systems, Generator) else WEIGHED_ROWS
-    calls = calls[: max(1, rows // len(calls[0]))]
-    policies = [systems.layered(exits) for exits in dict.fromkeys([(), heads])]
-    recorders = [Recorder(systems.open(p, threads), p, systems.backend) for p in policies]
+    calls = calls[: max(1, systems.weighed_rows // len(calls[0]))]
+    policies = [
+        systems.policy(systems.base, exits, layered=True) for exits in dict.fromkeys([(), heads])
+    ]
+    recorders = [systems.recorder(systems.open(p, threads), p) for p in policies]
     rounds = []
     for _ in range(ROUNDS):
         for recorder in recorders:
             recorder.spans.clear()
         for call in calls:
             for recorder in recorders:
-                _record(systems, recorder, [call])
+                _record(recorder, [call])
         # Means, since a fine-tuned decoder writes other texts than the one with no exits.
         rounds.append(recorders[-1].means() | recorders[0].means())
     weights = {name: float(np.median([each[name] for each in rounds])) for name in rounds[0]}
@@ -68,7 +70,7 @@ def _weights(systems: Systems, threads: int, calls: Calls) -> dict[str, float]:
     return weights
 
 
-def _record(systems: Systems, recorder: Recorder, calls: Calls) -> dict[str, float]:
+def _record(recorder: Recorder, calls: Calls) -> dict[str, float]:
     for call in calls:
-        recorder.timed(CALL, systems.answer)(recorder.pipeline, call, len(call))
+        recorder.timed(CALL, recorder.pipeline.predict)(call, len(call))
     return recorder.totals()

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Integral
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -71,3 +72,9 @@ def look_up(table: Mapping[str, T], name: str, what: str) -> T:
     if name not in table:
         raise OfframpError(f"unsupported {what} {name!r}; supported: {', '.join(table)}")
     return table[name]
+
+
+def require_count(name: str, value: object) -> int:
+    if not isinstance(value, int | Integral) or int(value) < 1:
+        raise OfframpError(f"{name} must be a whole number from 1, got {value!r}")
+    return int(value)

@@ -1,38 +1,43 @@
-"""Kinds of machine, as a certificate's `environment` describes them.
+"""The two kinds of model, each with its pipeline and its scheduler. Serving chooses here, once."""
 
-A description only orders and names targets. Whether one is served is for its canaries to show.
-"""
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import re
-from collections.abc import Mapping
-from enum import IntEnum
-
-Environment = Mapping[str, str]
-LIBRARIES = ("onnxruntime", "openvino", "tensorrt")
-
-
-class Distance(IntEnum):
-    SAME = 0
-    OTHER_INSTRUCTIONS = 1
-    OTHER_ARCHITECTURE = 2  # or another model of GPU
+from offramp.runtime.backends.table import BACKENDS, CPU, Backend, require_task
+from offramp.runtime.batching.dispatcher import Scheduler
+from offramp.runtime.batching.encoder import EncoderScheduler
+from offramp.runtime.batching.generator import GeneratorScheduler
+from offramp.runtime.bundle.files import AnyBundle
+from offramp.runtime.bundle.schema import GENERATION, Terms
+from offramp.runtime.encoder.pipeline import EncoderPipeline
+from offramp.runtime.generation.pipeline import DecoderPipeline
+from offramp.runtime.pipeline import Pipeline
+from offramp.runtime.targets import canaries
 
 
-def distance(one: Environment, other: Environment) -> Distance:
-    """A CPU's name does not count: one kind has many, and a virtual machine gives one to many."""
-    if one.get("gpu") != other.get("gpu") or _is_arm(one) != _is_arm(other):
-        return Distance.OTHER_ARCHITECTURE
-    recorded = {each["instructions"] for each in (one, other) if "instructions" in each}
-    return Distance.OTHER_INSTRUCTIONS if len(recorded) > 1 else Distance.SAME
+class Serving(NamedTuple):
+    pipeline: Callable[[Any, Any, Backend, int], Pipeline]
+    scheduler: Callable[[Any, int], Scheduler]
 
 
-def kind_name(environment: Environment) -> str:
-    name = environment.get("gpu") or environment.get("cpu", "an unnamed machine")
-    details = [environment.get("instructions", "").removeprefix(name).strip()]
-    details += [f"{x} {environment[x]}" for x in LIBRARIES if x in environment]
-    return f"{name} ({', '.join(filter(None, details))})"
+def serving(task: str) -> Serving:
+    if task == GENERATION:
+        return Serving(DecoderPipeline.open, GeneratorScheduler)
+    return Serving(EncoderPipeline, EncoderScheduler)
 
 
-def _is_arm(environment: Environment) -> bool:
-    """A certificate from before format 5 has only the CPU's name."""
-    described = environment.get("instructions") or environment.get("cpu", "")
-    return bool(re.match("aarch64|arm", described, re.IGNORECASE))
+def open_pipeline(bundle: AnyBundle, policy: Any, backend: Backend, threads: int) -> Pipeline:
+    return serving(bundle.info.task).pipeline(bundle, policy, backend, threads)
+
+
+def full_model(bundle: AnyBundle, name: str, threads: int, terms: Terms | None = None) -> Pipeline:
+    """Opens the original. It answers by the `terms` or, with none, by those certified last."""
+    require_task(name, bundle.info.task)
+    backend, given = BACKENDS[name], (terms or bundle.newest_terms()).terms
+    own = {term: value for term, value in given.items() if term in bundle.policy_type.model_fields}
+    policy = bundle.reference_for(name, backend.lowering).model_copy(update=own)
+    pipeline = open_pipeline(bundle, policy, backend, threads)
+    if not backend.checked_at_export:
+        on_cpu = open_pipeline(bundle, bundle.reference.model_copy(update=own), CPU, threads)
+        canaries.check_reference(pipeline, on_cpu, name)
+    return pipeline

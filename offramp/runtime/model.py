@@ -1,44 +1,43 @@
 """`offramp.load`, and the model that it returns."""
 
-import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future
-from numbers import Real
-from time import monotonic
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from offramp.runtime.audit import Answered, Audit, AuditStatus
+from offramp.runtime.audit.auditor import Audit, AuditStatus
+from offramp.runtime.backends.cpu import release_memory
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.backends.hardware import thread_count
 from offramp.runtime.batching.awaiting import Stream, results
 from offramp.runtime.batching.batcher import Batcher
-from offramp.runtime.batching.request import Request
-from offramp.runtime.certificate import Certificate
-from offramp.runtime.cpu import release_memory
-from offramp.runtime.encoder_pipeline import EncoderPipeline
-from offramp.runtime.engine import Array
+from offramp.runtime.bundle.certificate import Certificate
+from offramp.runtime.bundle.hub import locate
+from offramp.runtime.bundle.schema import Kind, ModelInfo
 from offramp.runtime.errors import OfframpError, warn
-from offramp.runtime.generation.pipeline import DecoderPipeline, Generation
+from offramp.runtime.generation.pipeline import Generation, TextStream
 from offramp.runtime.generation.schema import GeneratorInfo
-from offramp.runtime.hub import locate
-from offramp.runtime.inputs import Input, Text, parse_input, parse_inputs
-from offramp.runtime.loading import MAX_BATCH, MAX_QUEUE, Loaded, Options, load_folder
-from offramp.runtime.pipelines import Pipeline, require_count, thread_count
-from offramp.runtime.schema import ModelInfo
+from offramp.runtime.inputs.parsing import Input, parse_input, parse_inputs
+from offramp.runtime.loaded import MAX_BATCH, Loaded
+from offramp.runtime.loading import MAX_QUEUE, Options, load_folder
+from offramp.runtime.pipeline import Pipeline
+from offramp.runtime.swapping import difference
 
 
 class Model:
     """A loaded bundle, from `offramp.load`. Safe to share between threads and event loops.
 
     `predict`, `generate` and `stream` work on the caller's thread. The others queue their inputs,
-    which then share batches with those of other callers.
+    which then share batches with those of other callers. Each call sees one bundle from its start
+    to its end, whatever `swap` does meanwhile.
     """
 
     def __init__(self, loaded: Loaded, options: Options) -> None:
         self._loaded: Loaded | None = loaded
-        self._info, self._options = loaded.pipeline.info, options
+        self._info, self._options = loaded.info, options
         self._last: tuple[Certificate | None, AuditStatus | None] = None, None  # for after `close`
         self._batcher = Batcher(options.max_queue)
         self._changing = threading.Lock()
@@ -46,7 +45,7 @@ class Model:
 
     @property
     def certificate(self) -> Certificate | None:
-        """None while the reference is served, since that is the original itself."""
+        """What is promised, or None while the reference, which is the original, is served."""
         return loaded.current.certificate if (loaded := self._loaded) else self._last[0]
 
     @property
@@ -57,20 +56,18 @@ class Model:
         self._check_process()
         return loaded.auditor.status if loaded.auditor else None
 
-    def predict(self, inputs: Iterable[Input], batch_size: int = 32) -> list[Any]:
+    def predict(
+        self, inputs: Iterable[Input], batch_size: int = 32, *, top_k: int | None = None
+    ) -> list[Any]:
         """One result per input, in order. Its attributes depend on the bundle's task.
 
         An input is a string; `(text, text_pair)` or `(question, context)`; `(query, documents)`;
         a mapping with those keys; or an image as a path, bytes or a PIL image. On the CPU,
-        `batch_size` changes the speed and never a label.
+        `batch_size` changes the speed and never a label. `top_k` cuts the ranking of each query
+        that names none of its own.
         """
-        loaded = self._open()
-        pipeline, texts = _encoder(loaded), parse_inputs(inputs, self._info.kind)
-        _check_top_k(loaded, texts)
-        require_count("batch_size", batch_size)
-        found = pipeline.answer(items := pipeline.encode(texts), batch_size)
-        _offer(loaded, texts, map(Answered, items, found), None)
-        return found
+        self._open().require(generation=False)
+        return answers(self, inputs, batch_size, top_k=top_k)
 
     def rank(
         self,
@@ -81,39 +78,42 @@ class Model:
     ) -> list[dict[str, Any]]:
         """`corpus_id`, `score` and `exit_layer` of each document, best first.
 
-        As sentence-transformers' `CrossEncoder.rank`. With no `top_k`, all are returned, with a
-        warning if they are more than was certified. Scores fall with the rank. After a rerun, each
-        also has `rerun`.
+        As sentence-transformers' `CrossEncoder.rank`. Scores fall with the rank. `truncated`,
+        `rerun` and `unfamiliar` are there when they are true. A cut document that `top_k` leaves
+        out is named in a warning.
         """
-        if self._info.kind != "queries":
-            raise OfframpError(f"this bundle's task is {self._info.task}, not reranking")
+        loaded = self._open()
+        if loaded.info.kind is not Kind.QUERIES:
+            raise OfframpError(f"this bundle's task is {loaded.info.task}, not reranking")
         asked = parse_input(
-            {"query": query, "documents": documents, "top_k": top_k}, "queries", "the query"
+            {"query": query, "documents": documents, "top_k": top_k}, Kind.QUERIES, "the query"
         )
-        found = self.predict([asked])[0].with_falling_scores()
-        if top_k is None and (note := beyond_the_top(self.certificate, len(asked.documents))):
-            warn(note)
+        found = loaded.answer([asked], MAX_BATCH)[0].with_falling_scores()
+        cut = found.truncated_documents
+        if sum(cut) > sum(cut[i] for i in found.order):
+            warn(found.cut_note(loaded.info.tokenization.max_length))
         return [
             {"corpus_id": i, "score": found.scores[i], "exit_layer": found.exit_layers[i]}
-            | ({"rerun": True} if found.rerun else {})
+            | found.flags_of(i)
             | ({"text": asked.documents[i]} if return_documents else {})
-            for i in found.order[:top_k]
+            for i in found.order
         ]
 
     def embed(
         self, texts: Iterable[Input], batch_size: int = 32, *, prompt_name: str | None = None
     ) -> Array:
-        """[texts, dimensions] in float32, as sentence-transformers' `encode` gives them.
+        """Gives [texts, dimensions] in float32, as sentence-transformers' `encode` does.
 
         `prompt_name` chooses among the model's saved prompts. The certificate covers them all.
         """
-        if (vectors := getattr(self._info, "vectors", None)) is None:
-            raise OfframpError(f"this bundle's task is {self._info.task}, not embedding")
+        loaded = self._open()
+        if (vectors := loaded.info.vectors) is None:
+            raise OfframpError(f"this bundle's task is {loaded.info.task}, not embedding")
         inputs = [
             {"text": each.text, "prompt_name": getattr(each, "prompt_name", prompt_name)}
-            for each in parse_inputs(texts, False)
+            for each in parse_inputs(texts, Kind.TEXTS)
         ]
-        found = [result.embedding for result in self.predict(inputs, batch_size)]
+        found = [x.embedding for x in loaded.answer(parse_inputs(inputs, Kind.TEXTS), batch_size)]
         return np.array(found, np.float32).reshape(-1, vectors.dimensions)
 
     def generate(
@@ -122,48 +122,42 @@ class Model:
         """The text for each input, in order. The bundle adds its prefix and template.
 
         An input is a string or, for a bundle of questions, `(question, context)` or a mapping with
-        those keys. `max_new_tokens` defaults to the certified one.
+        those keys. `max_new_tokens` defaults to the certified one. A certificate that holds only
+        for smaller batches lowers `batch_size`.
         """
-        loaded = self._open()
-        pipeline, limit = _decoder(loaded, max_new_tokens)
-        require_count("batch_size", batch_size)
-        texts, covered = parse_inputs(inputs, self._info.kind), loaded.covered_batch
-        if covered is not None and min(batch_size, len(texts)) > covered:
-            warn(
-                f"the certificate covers batch_size={covered}, since texts changed with their "
-                "batch at calibration"
-            )
-        found = pipeline.generate(texts, batch_size, limit)
-        _offer(loaded, texts, map(Answered, texts, found), limit)
-        return found
+        self._open().require(generation=True)
+        return answers(self, inputs, batch_size, max_new_tokens)
 
-    def stream(self, text: Input, *, max_new_tokens: int | None = None) -> Iterator[str]:
+    def stream(self, text: Input, *, max_new_tokens: int | None = None) -> TextStream:
         """One input's text in pieces, as they become known. Joined, they are `generate`'s."""
-        loaded = self._open()
-        pipeline, limit = _decoder(loaded, max_new_tokens)
-        pieces = pipeline.stream(row := parse_input(text, self._info.kind, "the input"), limit)
-        _offer(loaded, [row], [Answered(row, None)], limit)
-        return pieces
+        (loaded := self._open()).require(generation=True)
+        limit = loaded.token_limit(max_new_tokens)
+        return loaded.stream(parse_input(text, loaded.info.kind, "the input"), limit)
 
     def submit(
-        self, text: Input, *, timeout: float | None = None, max_new_tokens: int | None = None
+        self,
+        text: Input,
+        *,
+        timeout: float | None = None,
+        max_new_tokens: int | None = None,
+        top_k: int | None = None,
     ) -> Future[Any]:
         """Queue one input. The future gets the result of `predict` or `generate` as its row exits.
 
         It can be cancelled until then. A full queue raises `OverloadError` at once, and after
         `timeout` seconds the future fails with `DeadlineError`.
         """
-        loaded, limit = self._open(), None
-        if max_new_tokens is not None or isinstance(loaded.pipeline, DecoderPipeline):
-            _, limit = _decoder(loaded, max_new_tokens)
-        row = parse_input(text, self._info.kind, "the input")
-        return self._queue(loaded, [row], timeout, limit)[0]
-
-    async def apredict(self, inputs: Iterable[Input], *, timeout: float | None = None) -> list[Any]:
-        """`predict` through the queue, as `submit` describes. Cancel the task to cancel it."""
         loaded = self._open()
-        _encoder(loaded)
-        return await results(self._queue(loaded, self._queued_texts(inputs), timeout, None))
+        limit = loaded.token_limit(max_new_tokens)
+        rows = loaded.with_top_k([parse_input(text, loaded.info.kind, "the input")], top_k)
+        return loaded.queue(self._batcher, rows, timeout, limit)[0]
+
+    async def apredict(
+        self, inputs: Iterable[Input], *, timeout: float | None = None, top_k: int | None = None
+    ) -> list[Any]:
+        """`predict` through the queue, as `submit` describes. Cancel the task to cancel it."""
+        self._open().require(generation=False)
+        return await queued_answers(self, inputs, timeout, top_k=top_k)
 
     async def agenerate(
         self,
@@ -173,18 +167,17 @@ class Model:
         max_new_tokens: int | None = None,
     ) -> list[Generation]:
         """`generate` through the queue."""
-        loaded = self._open()
-        _, limit = _decoder(loaded, max_new_tokens)
-        return await results(self._queue(loaded, self._queued_texts(inputs), timeout, limit))
+        self._open().require(generation=True)
+        return await queued_answers(self, inputs, timeout, max_new_tokens)
 
     def astream(
         self, text: Input, *, timeout: float | None = None, max_new_tokens: int | None = None
     ) -> Stream:
         """`stream` through the queue. Its `result` is set once the last piece has been read."""
-        loaded = self._open()
-        _, limit = _decoder(loaded, max_new_tokens)
-        row = parse_input(text, self._info.kind, "the input")
-        return Stream(lambda on_piece: self._queue(loaded, [row], timeout, limit, on_piece)[0])
+        (loaded := self._open()).require(generation=True)
+        limit = loaded.token_limit(max_new_tokens)
+        rows = [parse_input(text, loaded.info.kind, "the input")]
+        return Stream(lambda post: loaded.queue(self._batcher, rows, timeout, limit, post)[0])
 
     def warm_up(self) -> None:
         """On a GPU, capture the shapes of up to `max_batch` rows and 512 tokens, so that no request
@@ -193,24 +186,25 @@ class Model:
         self._warm = True
 
     def swap(self, bundle: str | os.PathLike[str]) -> None:
-        """Serve another bundle of the same kind, loaded with this model's options.
+        """Serve another bundle whose results mean the same, loaded with this model's options.
 
-        Calls that have begun end on the old one. If the load fails, nothing changes.
+        Calls that have begun end on the old one. If the load fails, or the bundle has another task,
+        other labels or terms, or another model's vectors, nothing changes.
         """
         self._open()
         with self._changing:
             new, old = load_folder(locate(bundle), self._options), self._loaded
             if old is None:
                 raise OfframpError("this model is closed")
-            if _kind(new) != _kind(old):
-                raise OfframpError(f"{bundle} is for {_kind(new)}, and this model {_kind(old)}")
+            if cause := difference(new, old):
+                raise OfframpError(f"{bundle} {cause}; to serve it, load it or start a new server")
             if self._warm:
                 new.warm_up(self._options.max_batch)
             if old.auditor:
                 old.auditor.close()
                 if new.auditor:
                     new.auditor.take_over(old.auditor)
-            self._loaded, self._info = new, new.pipeline.info
+            self._loaded, self._info = new, new.info
         del old
         release_memory()
 
@@ -243,29 +237,6 @@ class Model:
         if os.getpid() != self._pid:
             raise OfframpError("this model was loaded before a fork; load it in each worker")
 
-    def _queued_texts(self, inputs: Iterable[Input]) -> list[Text]:
-        return parse_inputs(inputs, self._info.kind, self._batcher.most_waiting)
-
-    def _queue(
-        self,
-        loaded: Loaded,
-        texts: Sequence[Text],
-        timeout: float | None,
-        limit: int | None,
-        on_piece: Callable[[str], None] | None = None,
-    ) -> list[Future[Any]]:
-        if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
-            raise OfframpError(f"timeout must be a number of seconds above 0, got {timeout!r}")
-        _check_top_k(loaded, texts)
-        deadline = monotonic() + (timeout or math.inf)
-        requests = [
-            Request(text, f"input {index}", deadline, limit, on_piece)
-            for index, text in enumerate(texts)
-        ]
-        self._batcher.put(loaded.work, requests)
-        _offer(loaded, texts, requests, limit)
-        return [request.future for request in requests]
-
 
 def load(
     bundle: str | os.PathLike[str],
@@ -282,8 +253,8 @@ def load(
 
     `bundle` is a folder, or a hub repository as `"OWNER/NAME[@REVISION]"`. `threads` defaults to
     the CPUs that the process may use. `full` serves the fp32 reference with no exits.
-    `on_mismatch="full"` serves it, with a warning, where this machine reproduces the canaries of
-    none of the bundle's certificates. `max_batch` and `max_queue` count queued inputs.
+    `on_mismatch="full"` serves it, with a warning, where none of the bundle's certificates can be
+    trusted on this machine. `max_batch` and `max_queue` count queued inputs.
     """
     options = Options(
         thread_count(threads), backend, full, on_mismatch, max_batch, max_queue, audit
@@ -292,6 +263,33 @@ def load(
 
 
 # The server, Ray and the command line need more of a model than its public interface gives.
+
+
+def answers(
+    model: Model,
+    inputs: Iterable[Input],
+    batch_size: int = MAX_BATCH,
+    max_new_tokens: int | None = None,
+    top_k: int | None = None,
+) -> list[Any]:
+    """Does what `predict` or `generate` does, whichever the model is for."""
+    loaded = model._open()
+    limit, parsed = loaded.token_limit(max_new_tokens), parse_inputs(inputs, loaded.info.kind)
+    return loaded.answer(loaded.with_top_k(parsed, top_k), batch_size, limit)
+
+
+async def queued_answers(
+    model: Model,
+    inputs: Iterable[Input],
+    timeout: float | None = None,
+    max_new_tokens: int | None = None,
+    top_k: int | None = None,
+) -> list[Any]:
+    """Does what `apredict` or `agenerate` does, whichever the model is for."""
+    loaded, batcher = model._open(), model._batcher
+    limit = loaded.token_limit(max_new_tokens)
+    parsed = parse_inputs(inputs, loaded.info.kind, batcher.most_waiting)
+    return await results(loaded.queue(batcher, loaded.with_top_k(parsed, top_k), timeout, limit))
 
 
 def info_of(model: Model) -> ModelInfo | GeneratorInfo:
@@ -307,56 +305,6 @@ def pipeline_of(model: Model) -> Pipeline:
 
 
 def require_scores(model: Model, option: str) -> None:
-    task = getattr(pipeline_of(model), "task", None)
+    task = pipeline_of(model).task
     if not (task and (task.scored or task.one_label)):
         raise OfframpError(f"{option} is for classifiers, and this task is {model._info.task}")
-
-
-def beyond_the_top(certificate: Certificate | None, returned: int) -> str | None:
-    """The warning for a ranking of so many documents, if it needs one."""
-    covered = certificate.settings.get("top_k") if certificate and certificate.certified else None
-    if covered is None or returned <= covered:
-        return None
-    return (
-        f"the certificate covers top_k={covered}, and more documents are returned; their order "
-        "below that may differ from the original's"
-    )
-
-
-def _encoder(loaded: Loaded) -> EncoderPipeline:
-    if not isinstance(loaded.pipeline, EncoderPipeline):
-        raise OfframpError("this bundle generates text; call `generate` or `stream`")
-    return loaded.pipeline
-
-
-def _decoder(loaded: Loaded, max_new_tokens: int | None) -> tuple[DecoderPipeline, int]:
-    if not isinstance(pipeline := loaded.pipeline, DecoderPipeline):
-        raise OfframpError(f"this bundle's task is {pipeline.info.task}; call `predict`")
-    certified = pipeline.info.max_new_tokens
-    if max_new_tokens is None:
-        return pipeline, certified
-    if require_count("max_new_tokens", max_new_tokens) != certified and loaded.certificate:
-        warn(f"the certificate covers max_new_tokens={certified}, not {max_new_tokens}")
-    return pipeline, int(max_new_tokens)
-
-
-def _check_top_k(loaded: Loaded, inputs: Sequence[Any]) -> None:
-    if loaded.top_k and (others := {each.top_k for each in inputs} - {None, loaded.top_k}):
-        warn(f"the certificate covers top_k={loaded.top_k}, not {min(others)}")
-
-
-def _offer(
-    loaded: Loaded, texts: Sequence[Any], cases: Iterable[Answered | Request], limit: int | None
-) -> None:
-    """Only what the certificate covers is audited. The rest counts as skipped."""
-    if loaded.auditor:
-        length = limit == getattr(loaded.pipeline.info, "max_new_tokens", None)
-        covered = (length and getattr(x, "top_k", None) in (None, loaded.top_k) for x in texts)
-        loaded.auditor.offer([x if ok else None for x, ok in zip(cases, covered, strict=True)])
-
-
-def _kind(loaded: Loaded) -> str:
-    info = loaded.pipeline.info
-    if isinstance(info.kind, str):
-        return info.task
-    return f"{info.task} of {'pairs' if info.kind else 'single texts'}"

@@ -4,6 +4,7 @@
 other threads may run for months.
 """
 
+import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -83,7 +84,7 @@ def resolve(work: Callable[[], T], future: Future[T]) -> None:
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T], count: int) -> list[R]:
-    """Its threads have ended when it returns, so that the caller may fork."""
+    """Maps on threads that have ended when it returns, so that the caller may fork."""
     futures = [Future[R]() for _ in items]
     coming = deque(zip(items, futures, strict=True))
 
@@ -99,3 +100,12 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], count: int) -
     for thread in threads:
         thread.join()
     return [future.result() for future in futures]
+
+
+def keep_forever(*owners: object) -> None:
+    """Stops a forked child from freeing objects that own threads, even as it exits.
+
+    The child has none of those threads, and a destructor would wait for them.
+    """
+    for owner in owners:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))

@@ -51,7 +51,7 @@ def create_app(service: Service, api_key: str | None = None) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        """In Prometheus's text format."""
+        """The metrics, in Prometheus's text format."""
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     for kind in (*EXPECTED, Exception):

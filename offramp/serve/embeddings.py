@@ -10,9 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from offramp.runtime.bundle.schema import ModelInfo, Vectors
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.model import info_of
-from offramp.runtime.schema import ModelInfo, Vectors
 from offramp.runtime.tasks.embeddings import Embedding, unit
 from offramp.serve.plain import ERRORS, described
 from offramp.serve.responses import warned
@@ -21,14 +21,14 @@ from offramp.serve.service import Service
 TEXT = "A warm, funny film."
 
 
-class Asked(BaseModel):
+class EmbeddingOptions(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     dimensions: int | None = Field(None, description="Only the model's own number")
     prompt_name: str | None = Field(None, description="One of the model's saved prompts")
 
 
-class Embed(Asked):
+class EmbedBody(EmbeddingOptions):
     inputs: Any = Field(description="A text, or a list of them")
     normalize: bool = True
     truncate: bool | None = Field(None, description="If false, a text that is too long is refused")
@@ -36,7 +36,7 @@ class Embed(Asked):
     encoding_format: Literal["float"] | None = None
 
 
-class OpenAi(Asked):
+class OpenAi(EmbeddingOptions):
     input: Any = Field(description="A text, or a list of them")
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
@@ -47,12 +47,12 @@ def routes(service: Service) -> APIRouter:
     router = APIRouter()
 
     def described_model() -> tuple[Vectors, int]:
-        """With its limit of tokens. A swap may change both."""
+        """Gives the model's vectors and its limit of tokens."""
         info = info_of(service.model)
         assert isinstance(info, ModelInfo) and info.vectors  # noqa: PT018
         return info.vectors, info.tokenization.max_length
 
-    async def embedded(request: Request, asked: Asked, given: Any) -> list[Embedding]:
+    async def embedded(request: Request, asked: EmbeddingOptions, given: Any) -> list[Embedding]:
         if asked.dimensions not in (None, size := described_model()[0].dimensions):
             raise OfframpError(f"dimensions must be {size}: shorter vectors are not certified")
         if not (texts := given if isinstance(given, list) else [given]):
@@ -63,10 +63,10 @@ def routes(service: Service) -> APIRouter:
         inputs = [{"text": text, "prompt_name": asked.prompt_name} for text in texts]
         return await service.answer(request, inputs, service.settings(None, None))
 
-    @router.post("/embed", responses=ERRORS, openapi_extra=described(Embed, {"inputs": [TEXT]}))
+    @router.post("/embed", responses=ERRORS, openapi_extra=described(EmbedBody, {"inputs": [TEXT]}))
     async def embed(request: Request) -> Response:
         """A list of numbers for each text."""
-        asked = Embed.model_validate_json(await service.body(request))
+        asked = EmbedBody.model_validate_json(await service.body(request))
         service.check_direction(asked.truncation_direction)
         vectors, limit = described_model()
         if vectors.normalized and not asked.normalize:
@@ -82,7 +82,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/v1/embeddings", responses=ERRORS, openapi_extra=described(OpenAi, example))
     async def openai_embeddings(request: Request) -> Response:
-        """As OpenAI's. The vectors are normalized only if the model does that."""
+        """Answers as OpenAI's route does. Vectors are normalized only if the model does that."""
         asked = OpenAi.model_validate_json(await service.body(request))
         service.require_model(asked.model)
         found = await embedded(request, asked, asked.input)

@@ -10,13 +10,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.errors import OfframpError, look_up
 from offramp.runtime.model import Model, info_of, pipeline_of
 from offramp.runtime.tasks import TASKS
 from offramp.runtime.version import __version__
 from offramp.serve.plain import ERRORS
 from offramp.serve.responses import as_json
-from offramp.serve.service import Service, most_ranked
+from offramp.serve.service import Service
 from offramp.serve.tensors import LENGTH, flattened, texts_from, to_bytes
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -29,11 +30,11 @@ INPUTS = {
     "image": "image",
 }
 OF_TEXTS = {"text": "BYTES", "exit_layers": "INT32", "truncated": "BOOL", "unfinished": "BOOL"}
-RERUN = {"rerun": "BOOL"}
+OF_TIERS = {"unfamiliar": "BOOL", "rerun": "BOOL"}  # each has its share in the certificate
 SCORES = {"scores": "FP32"}  # of a classifier, in the order of its labels
-# These are [rows, longest], filled up with "" or 0.
-RAGGED = ("labels", "exit_layers", "order", "scores", "embedding")
-Size = Annotated[int, Field(ge=0, lt=2**63)]
+# These are [rows, longest], filled up with "" or 0. A score beyond `top_k` is null, or NaN.
+RAGGED = ("labels", "exit_layers", "order", "scores", "embedding", "truncated_documents")
+Dimension = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Message(BaseModel):
@@ -48,15 +49,16 @@ class Message(BaseModel):
 
 
 class Parameters(Message):
-    """Those of requests, inputs and outputs. Others are ignored, as the protocol allows."""
+    """The parameters of requests, inputs and outputs. The protocol lets others be ignored."""
 
     model_config = ConfigDict(extra="allow")  # and a request's are named in a warning
 
-    binary_data_size: Size | None = None
+    binary_data_size: Dimension | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
     timeout: int = Field(default=0, ge=0, lt=2**64)  # microseconds, as in Triton
     max_new_tokens: int | None = Field(default=None, ge=1)
+    top_k: int | None = Field(default=None, ge=1)
     classification: int = 0
     shared_memory_region: str | None = None
 
@@ -66,8 +68,8 @@ class Named(Message):
     parameters: Parameters = Parameters()
 
 
-class Tensor(Named):
-    shape: list[Size] = Field(min_length=1, max_length=2)
+class InputTensor(Named):
+    shape: list[Dimension] = Field(min_length=1, max_length=2)
     datatype: str
     data: list[Any] | None = None
 
@@ -75,21 +77,21 @@ class Tensor(Named):
 class Inference(Message):
     id: str | None = None
     parameters: Parameters = Parameters()
-    inputs: list[Tensor] = Field(max_length=len(INPUTS))
+    inputs: list[InputTensor] = Field(max_length=len(INPUTS))
     outputs: list[Named] = Field([], max_length=16)
 
 
 def fields_of(model: Model) -> Mapping[str, str]:
-    """Of its results, with their data types."""
-    task = getattr(pipeline_of(model), "task", None)
+    """Gives the fields of the model's results, with their data types."""
+    task = pipeline_of(model).task
     return task.outputs if task else OF_TEXTS
 
 
 def _outputs(service: Service) -> dict[str, str]:
-    """`rerun` is among them only where it can be true."""
-    certificate = service.model.certificate
-    reruns = certificate is not None and certificate.rerun_share is not None
-    return {**fields_of(service.model), **(RERUN if reruns else {})}
+    """`rerun` and `unfamiliar` are among them only where they can be true."""
+    shares = {x: getattr(service.model.certificate, f"{x}_share", None) for x in OF_TIERS}
+    flags = {name: OF_TIERS[name] for name, share in shares.items() if share is not None}
+    return {**fields_of(service.model), **flags}
 
 
 def routes(service: Service) -> APIRouter:
@@ -109,8 +111,8 @@ def routes(service: Service) -> APIRouter:
             raise OfframpError(f"{JSON_LENGTH} must be a number of bytes within the body")
         asked = Inference.model_validate_json(body[: int(size)])
         task, usual = TASKS.get(info_of(service.model).task), _outputs(service)
-        # `rerun` may be asked of any encoder, since a swap must not end it.
-        offered = usual | (RERUN if task else {}) | (SCORES if task and task.scored else {})
+        # The flags may be asked of any encoder, since a swap must not end that.
+        offered = usual | (OF_TIERS if task else {}) | (SCORES if task and task.scored else {})
         wanted = asked.outputs or [Named(name=name) for name in usual]
         for each in (*asked.inputs, *wanted):
             if each.parameters.classification or each.parameters.shared_memory_region:
@@ -121,7 +123,8 @@ def routes(service: Service) -> APIRouter:
             raise OfframpError("an output is asked for twice")
         datatypes = [look_up(offered, each.name, "output") for each in wanted]
         given = asked.parameters
-        settings = service.settings(given.timeout / 1e6, given.max_new_tokens)
+        settings = service.settings(given.timeout / 1e6, given.max_new_tokens, given.top_k)
+        limit = info_of(service.model).tokenization.max_length
         results = await service.answer(request, _rows(service, asked, body[int(size) :]), settings)
 
         outputs, blobs = [], []
@@ -134,7 +137,8 @@ def routes(service: Service) -> APIRouter:
                 outputs.append(output | {"parameters": {"binary_data_size": len(blobs[-1])}})
             else:
                 outputs.append(output | {"data": values})
-        warning = service.uncovered(settings, given.model_extra or (), most_ranked(results))
+        cut = results[0].cut_note(limit) if service.ranks else None  # whichever outputs are asked
+        warning = service.uncovered(settings, given.model_extra or (), cut)
         extras = {"id": asked.id, "parameters": warning}
         header = identity | {"outputs": outputs} | {k: x for k, x in extras.items() if x}
         if not blobs:
@@ -182,7 +186,7 @@ def routes(service: Service) -> APIRouter:
 
 
 def input_names(info: Any) -> list[str]:
-    return ["image"] if info.kind == "images" else ["text", "text_pair"][: 1 + info.pairs]
+    return ["image"] if info.kind is Kind.IMAGES else ["text", "text_pair"][: 1 + info.pairs]
 
 
 def field_of(result: Any, name: str) -> Any:

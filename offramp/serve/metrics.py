@@ -17,7 +17,7 @@ class Metrics(Collector):
     def __init__(self, model: Model) -> None:
         self._model, self.registry = model, CollectorRegistry()
         self._exits, self._truncated, self.in_progress = Tally[int](), 0, 0
-        self._reruns = 0
+        self._inputs = self._reruns = self._unfamiliar = 0
         self.latency = Histogram(
             "offramp_request_seconds",
             "From a request's headers to the end of its response",
@@ -31,9 +31,11 @@ class Metrics(Collector):
         self.registry.register(self)
 
     def answered(self, results: Sequence[Any]) -> None:
+        self._inputs += len(results)
         for result in results:
             self._exits.update(getattr(result, "exit_layers", None) or [result.exit_layer])
             self._reruns += getattr(result, "rerun", False)
+            self._unfamiliar += getattr(result, "unfamiliar", False)
             self._truncated += result.truncated
 
     def collect(self) -> Iterator[Metric]:
@@ -41,10 +43,16 @@ class Metrics(Collector):
         exits = CounterMetricFamily(
             "offramp_exits", "Rows, or generated tokens, by their last layer", labels=["layer"]
         )
-        for layer in range(1, info_of(model).num_layers + 1):
+        has_student = bool(certificate and certificate.student_share is not None)
+        for layer in range(
+            0 if has_student or self._exits[0] else 1, info_of(model).num_layers + 1
+        ):
             exits.add_metric([str(layer)], self._exits[layer])
         yield exits
-        counters = {"truncated": ("Inputs that were cut to the token limit", self._truncated)}
+        counters = {
+            "inputs": ("Inputs that were answered", self._inputs),
+            "truncated": ("Inputs that were cut to the token limit", self._truncated),
+        }
         if certificate and certificate.rerun_share is not None:
             counters["reruns"] = "Inputs that ended in doubt, and were run again", self._reruns
         gauges: dict[str, tuple[str, float]] = {
@@ -58,6 +66,12 @@ class Metrics(Collector):
         }
         if certificate:
             gauges["tolerance"] = "Of the certificate", certificate.tolerance
+        if certificate and (share := certificate.unfamiliar_share) is not None:
+            counters["unfamiliar"] = (
+                "Inputs that the gate sent to the whole model",
+                self._unfamiliar,
+            )
+            gauges["unfamiliar_usual_share"] = "Of the calibration rows", share
         if audit := model.audit:
             counters |= {
                 "audits": ("Inputs that were compared with the original", audit.audits),

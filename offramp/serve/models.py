@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from offramp.runtime.batching.batcher import PREPARING_THREADS
+from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.model import batcher_of, info_of, pipeline_of
 from offramp.runtime.version import __version__
 from offramp.serve.responses import as_json
@@ -68,11 +69,11 @@ def routes(service: Service) -> APIRouter:
 
 
 def _model_type(service: Service) -> dict[str, Any] | None:
-    """None for a task that text-embeddings-inference has no name for."""
-    task = getattr(pipeline_of(service.model), "task", None)
+    """Describes the task as text-embeddings-inference does, or gives None if it cannot."""
+    task = pipeline_of(service.model).task
     if (
         task is None
-        or task.kind == "images"
+        or task.kind is Kind.IMAGES
         or not (task.labelled or service.ranks or service.embeds)
     ):
         return None

@@ -11,19 +11,19 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from offramp.runtime.batching.awaiting import Stream
+from offramp.runtime.bundle.schema import GENERATION, Kind
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import PAIR_NAMES
+from offramp.runtime.inputs.parsing import PAIR_NAMES
 from offramp.runtime.model import info_of, require_scores
-from offramp.runtime.schema import Kind
 from offramp.runtime.tasks.labels import printed
 from offramp.serve.responses import as_json
-from offramp.serve.service import Service, most_ranked
+from offramp.serve.service import Service
 
 EXAMPLES: dict[Kind, Any] = {
-    False: "A warm, funny film.",
-    True: {"text": "Who sings?", "text_pair": "A man is singing."},
-    "queries": {"query": "What is a spider?", "documents": ["An arachnid.", "No."]},
-    "images": "R0lGODlhAQABAIAAAP///wAAACwAAAAAAQABAAACAkQBADs=",  # one white pixel
+    Kind.TEXTS: "A warm, funny film.",
+    Kind.PAIRS: {"text": "Who sings?", "text_pair": "A man is singing."},
+    Kind.QUERIES: {"query": "What is a spider?", "documents": ["An arachnid.", "No."]},
+    Kind.IMAGES: "R0lGODlhAQABAIAAAP///wAAACwAAAAAAQABAAACAkQBADs=",  # one white pixel
 }
 OF_QUERIES = {"top_k", *PAIR_NAMES, *chain(*PAIR_NAMES.values())}
 ERRORS: dict[int | str, dict[str, Any]] = {
@@ -38,7 +38,7 @@ ERRORS: dict[int | str, dict[str, Any]] = {
 }
 
 
-class Predict(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     # The runtime checks each input, and names the one at fault.
@@ -54,11 +54,12 @@ class Predict(BaseModel):
         return self.inputs if isinstance(self.inputs, list) else [self.inputs]
 
 
-class Classify(Predict):
+class ClassifyBody(Body):
     all_scores: bool = Field(False, description="Add a classifier's `scores`, by label")
+    top_k: int | None = Field(None, ge=1, description="Rank only so many of a query's documents")
 
 
-class Generate(Predict):
+class GenerateBody(Body):
     max_new_tokens: int | None = Field(None, ge=1, description="By default, the certified number")
     stream: bool = Field(False, description="Send one input's text as server-sent events")
 
@@ -67,23 +68,22 @@ def routes(service: Service) -> APIRouter:
     router = APIRouter()
 
     async def answered(
-        request: Request, asked: Predict, most: int | None = None, all_scores: bool = False
+        request: Request, asked: Body, settings: dict[str, Any], all_scores: bool = False
     ) -> Response:
-        settings, ignored = service.settings(asked.timeout, most), list[str]()
-        results = await service.answer(request, asked.rows, settings)
+        results, ignored = await service.answer(request, asked.rows, settings), list[str]()
         for row in asked.rows if service.ranks else ():
             if isinstance(row, dict):
-                settings["top_k"] = row.get("top_k") or settings.get("top_k")
                 ignored += row.keys() - OF_QUERIES
-        warning = service.uncovered(settings, ignored, most_ranked(results))
+        warning = service.uncovered(settings, ignored)
         return as_json({"results": [printed(each, all_scores) for each in results]} | warning)
 
     async def predict(request: Request) -> Response:
         """One result for each input, in order, with the fields that `offramp run` prints."""
-        asked = Classify.model_validate_json(await service.body(request))
+        asked = ClassifyBody.model_validate_json(await service.body(request))
         if asked.all_scores:
             require_scores(service.model, "all_scores")
-        return await answered(request, asked, all_scores=asked.all_scores)
+        settings = service.settings(asked.timeout, None, asked.top_k)
+        return await answered(request, asked, settings, asked.all_scores)
 
     async def generate(request: Request) -> Response:
         """The greedy text for each input, in order.
@@ -91,17 +91,18 @@ def routes(service: Service) -> APIRouter:
         With `stream`, each event is `{"piece": ...}`, and the last `{"result": ...}` or
         `{"error": ...}`.
         """
-        asked = Generate.model_validate_json(await service.body(request))
+        asked = GenerateBody.model_validate_json(await service.body(request))
+        settings = service.settings(asked.timeout, asked.max_new_tokens)
         if not asked.stream:
-            return await answered(request, asked, asked.max_new_tokens)
+            return await answered(request, asked, settings)
         if len(asked.rows) != 1:
             raise OfframpError(f"a stream takes one input, got {len(asked.rows):,}")
-        settings = service.settings(asked.timeout, asked.max_new_tokens)
         events = _events(service, service.model.astream(asked.rows[0], **settings), settings)
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 
-    handler, body = (generate, Generate) if service.generates else (predict, Classify)
+    generates = info_of(service.model).task == GENERATION
+    handler, body = (generate, GenerateBody) if generates else (predict, ClassifyBody)
     example = {"inputs": [EXAMPLES[info_of(service.model).kind]]}
     router.add_api_route(
         f"/{handler.__name__}",
@@ -122,7 +123,7 @@ def routes(service: Service) -> APIRouter:
 
 
 def described(body: type[BaseModel], example: Any) -> dict[str, Any]:
-    """For OpenAPI, as the routes read their bodies by themselves."""
+    """Describes a body for OpenAPI, since the routes read their bodies by themselves."""
     content = {"application/json": {"schema": body.model_json_schema(), "example": example}}
     return {"requestBody": {"required": True, "content": content}}
 

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import Query
+from offramp.runtime.inputs.parsing import Query
 from offramp.runtime.model import info_of
 from offramp.runtime.tasks import scores_of
 from offramp.runtime.tasks.ranking import Ranking, falling
@@ -57,10 +57,13 @@ class CohereV2(Cohere):
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    async def ranked(request: Request, query: str, texts: list[Any], top_k: int | None) -> Ranking:
-        asked = Query(query, tuple(texts), top_k)
+    async def ranked(
+        request: Request, query: str, texts: list[Any], top_k: int | None
+    ) -> tuple[Ranking, str | None]:
+        """Gives the ranking, and a warning if a text was cut."""
+        asked, limit = Query(query, tuple(texts), top_k), max_length()
         found: Ranking = (await service.answer(request, [asked], service.settings(None, None)))[0]
-        return found
+        return found, found.cut_note(limit)
 
     def max_length() -> int:
         return int(info_of(service.model).tokenization.max_length)
@@ -69,44 +72,42 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/rerank", responses=ERRORS, openapi_extra=described(Rerank, example))
     async def rerank(request: Request) -> Response:
-        """`index`, `score` and `exit_layer` of each text, best first, and any `rerun`."""
+        """`index`, `score` and `exit_layer` of each text, best first, and its flags if true."""
         asked = Rerank.model_validate_json(await service.body(request))
         service.check_direction(asked.truncation_direction)
-        found = await ranked(request, asked.query, asked.texts, asked.top_k)
+        found, cut = await ranked(request, asked.query, asked.texts, asked.top_k)
         if found.truncated and asked.truncate is False:
             raise HTTPException(413, f"a pair has more than {max_length()} tokens")
         scores = _scores(found, asked.raw_scores)
         ranks = [
             {"index": i, "score": scores[i], "exit_layer": found.exit_layers[i]}
-            | ({"rerun": True} if found.rerun else {})
+            | found.flags_of(i)
             | ({"text": asked.texts[i]} if asked.return_text else {})
-            for i in found.order[: asked.top_k]
+            for i in found.order
         ]
-        notes = service.uncovered({"top_k": asked.top_k}, asked.model_extra or (), len(ranks))
-        return warned(ranks, notes.get("warning"))
+        return warned(ranks, service.uncovered({}, asked.model_extra or (), cut).get("warning"))
 
     async def as_cohere(
         request: Request, asked: Cohere, texts: list[Any], version: str, documents: list[Any]
     ) -> Response:
         """`documents` are sent back, if there are any."""
         service.require_model(asked.model)
-        found = await ranked(request, asked.query, texts, asked.top_n)
+        found, cut = await ranked(request, asked.query, texts, asked.top_n)
         scores = _scores(found, raw=False)
         results = [
             {"index": i, "relevance_score": scores[i]}
+            | ({"truncated": True} if found.truncated_documents[i] else {})
             | ({"document": documents[i]} if documents else {})
-            for i in found.order[: asked.top_n]
+            for i in found.order
         ]
-        notes = list(service.uncovered({"top_k": asked.top_n}, (), len(results)).values())
-        notes += [f"a query and a document were cut to {max_length()} tokens"] * found.truncated
-        meta = {"api_version": {"version": version}} | ({"warnings": notes} if notes else {})
+        meta = {"api_version": {"version": version}} | ({"warnings": [cut]} if cut else {})
         return as_json({"id": str(uuid.uuid4()), "results": results, "meta": meta})
 
     example = {"query": QUERY, "documents": TEXTS}
 
     @router.post("/v1/rerank", responses=ERRORS, openapi_extra=described(CohereV1, example))
     async def cohere_v1(request: Request) -> Response:
-        """As Cohere's. A document is a text, or an object with a `text`."""
+        """Answers as Cohere's route does. A document is a text, or an object with a `text`."""
         asked = CohereV1.model_validate_json(await service.body(request))
         documents = [{"text": x} if isinstance(x, str) else x for x in asked.documents]
         texts = [each.get("text") for each in documents]
@@ -114,7 +115,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/v2/rerank", responses=ERRORS, openapi_extra=described(CohereV2, example))
     async def cohere_v2(request: Request) -> Response:
-        """As Cohere's."""
+        """Answers as Cohere's route does."""
         asked = CohereV2.model_validate_json(await service.body(request))
         if asked.max_tokens_per_doc is not None and asked.max_tokens_per_doc < max_length():
             raise OfframpError(
@@ -126,6 +127,8 @@ def routes(service: Service) -> APIRouter:
     return router
 
 
-def _scores(found: Ranking, raw: bool) -> tuple[float, ...]:
-    scores = scores_of(np.array(found.logits), "none" if raw else "sigmoid")
-    return falling(scores.tolist(), found.order)
+def _scores(found: Ranking, raw: bool) -> dict[int, float]:
+    """Gives a score for each document in the ranking's order, by the document's index."""
+    logits = np.array([found.logits[index] for index in found.order])
+    scores = scores_of(logits, "none" if raw else "sigmoid").tolist()
+    return dict(zip(found.order, falling(scores, range(len(scores))), strict=True))

@@ -30,12 +30,12 @@ LONGEST_MESSAGE = 500  # a message may quote the client's own names
 
 
 def as_json(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, so that a lone surrogate which is quoted back cannot fail the encoding."""
+    """Answers in ASCII, so that a lone surrogate which is quoted back cannot fail to encode."""
     return Response(json.dumps(content), status, headers, "application/json")
 
 
 def warned(content: Any, warning: str | None) -> Response:
-    """For a protocol whose body has no place for a warning."""
+    """Puts a warning in a header, for a protocol whose body has no place for one."""
     return as_json(content, headers={"Offramp-Warning": warning} if warning else None)
 
 

@@ -13,20 +13,28 @@ from typing import Any, cast
 
 import uvicorn
 
+from offramp.runtime.bundle.hub import repository_of
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.hub import repository_of
 from offramp.runtime.model import load
 from offramp.serve.app import create_app
 from offramp.serve.connection import Connection
 from offramp.serve.service import Limits, Service
 
 BACKLOG = 4096  # connections
+NAMES = {"localhost": "127.0.0.1"}  # no resolver is asked, so the address checked is the one bound
 log = logging.getLogger("offramp")
 
 
 def serve(
-    bundle: str, host: str, port: int, limits: Limits, api_key: str | None, **options: Any
+    bundle: str,
+    host: str,
+    port: int,
+    limits: Limits,
+    api_key: str | None,
+    no_auth: bool = False,
+    **options: Any,
 ) -> None:
+    _check_access(host, api_key, no_auth)
     with load(bundle, **options) as model:
         model.warm_up()
         service = Service(model, name_of(bundle), limits)
@@ -37,8 +45,7 @@ def serve(
             access_log=False,
             backlog=BACKLOG,
             ws="none",
-            # A request ends within two timeouts, unless its client stops reading.
-            timeout_graceful_shutdown=math.ceil(2 * limits.timeout) + 5,
+            timeout_graceful_shutdown=seconds_to_stop(limits),
         )
         server = uvicorn.Server(config)
         # uvicorn handles these while it runs, and raises them again when it has stopped.
@@ -48,19 +55,41 @@ def serve(
             reload = partial(_reload, service, bundle)
             signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=reload).start())
         _allow_many_connections()
-        with _listen(host, port) as listener:
+        with _listen(NAMES.get(host.lower(), host), port) as listener:
             address, port = listener.getsockname()[:2]
-            if api_key is None and not ipaddress.ip_address(address).is_loopback:
-                log.warning("Warning: with no API key, whoever reaches this port can use it")
             shown = f"[{address}]" if ":" in address else address
             log.info("Serving %s at http://%s:%s (see /docs)", service.name, shown, port)
             server.run([listener])
+
+
+def seconds_to_stop(limits: Limits) -> int:
+    """A request ends within two timeouts, unless its client stops reading."""
+    return math.ceil(2 * limits.timeout) + 5
 
 
 def name_of(bundle: str) -> str:
     """The folder's name as it was given, since a link to it may be pointed elsewhere."""
     path = Path(found[0] if (found := repository_of(bundle)) else bundle)
     return path.resolve().name if path.name in ("", "..") else path.name
+
+
+def _check_access(host: str, api_key: str | None, no_auth: bool) -> None:
+    if api_key is not None and no_auth:
+        raise OfframpError("--no-auth conflicts with the key in --api-key or OFFRAMP_API_KEY")
+    if api_key == "":
+        raise OfframpError("the API key is empty")
+    if api_key is None and not no_auth and not _is_loopback(host):
+        raise OfframpError(
+            f"--host {host!r} is not a loopback address, so it needs a key: set OFFRAMP_API_KEY or "
+            "--api-key, or pass --no-auth to let whoever reaches the port use the model"
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(NAMES.get(host.lower(), host)).is_loopback
+    except ValueError:  # a name may lead anywhere, and "" stands for every address
+        return False
 
 
 def _allow_many_connections() -> None:

@@ -13,10 +13,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from offramp.runtime.batching.batcher import Allowance
+from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.generation.schema import GeneratorInfo
-from offramp.runtime.inputs import parse_inputs
-from offramp.runtime.model import Model, batcher_of, beyond_the_top, info_of
+from offramp.runtime.inputs.parsing import parse_inputs
+from offramp.runtime.model import Model, batcher_of, info_of, queued_answers
 from offramp.runtime.tasks.images import MAX_PIXELS
 from offramp.serve.metrics import Metrics
 from offramp.serve.responses import LONGEST_MESSAGE
@@ -44,10 +44,9 @@ class Service:
         pixels = max(MAX_PIXELS, PIXELS_A_BYTE * limits.max_body)
         self.max_tokens = limits.max_tokens or tokens
         batcher_of(model).allowance = Allowance(self.max_tokens, pixels)
-        self.generates = isinstance(info_of(model), GeneratorInfo)
-        self.ranks = info_of(model).kind == "queries"
+        self.ranks = info_of(model).kind is Kind.QUERIES
         self.embeds = info_of(model).task == "embedding"
-        if limits.max_new_tokens is not None and not self.generates:
+        if limits.max_new_tokens is not None and info_of(model).max_new_tokens is None:
             raise OfframpError("--max-new-tokens is for bundles that generate text")
 
     async def body(self, request: Request) -> bytes:
@@ -72,34 +71,38 @@ class Service:
         if count > self.max_rows:
             raise HTTPException(413, f"{count:,} inputs; the limit is {self.max_rows:,} a request")
 
-    def settings(self, timeout: float | None, max_new_tokens: int | None) -> dict[str, Any]:
+    def settings(
+        self, timeout: float | None, max_new_tokens: int | None, top_k: int | None = None
+    ) -> dict[str, Any]:
         """The model's arguments. A request may ask for less than the server allows."""
         chosen: dict[str, Any] = {
             "timeout": min(timeout or self.limits.timeout, self.limits.timeout)
         }
-        if not isinstance(info := info_of(self.model), GeneratorInfo):
+        if top_k is not None:
+            if not self.ranks:
+                raise OfframpError("top_k is for bundles that rank documents")
+            chosen["top_k"] = top_k
+        if (certified := info_of(self.model).max_new_tokens) is None:
             if max_new_tokens is not None:
                 raise OfframpError("max_new_tokens is for bundles that generate text")
             return chosen
-        most = self.limits.max_new_tokens or info.max_new_tokens
+        most = self.limits.max_new_tokens or certified
         if max_new_tokens is not None and max_new_tokens > most:
             raise OfframpError(f"max_new_tokens is {max_new_tokens:,}; the limit is {most:,}")
-        return chosen | {"max_new_tokens": max_new_tokens or min(most, info.max_new_tokens)}
+        return chosen | {"max_new_tokens": max_new_tokens or min(most, certified)}
 
     def uncovered(
-        self, settings: dict[str, Any], ignored: Iterable[str] = (), ranked: int = 0
+        self, settings: dict[str, Any], ignored: Iterable[str] = (), cut: str | None = None
     ) -> dict[str, str]:
         """The warning for a response, since the client does not see the server's own.
 
-        `ignored` names what the request gave to no effect, and `ranked` counts the documents that
-        it gets back. The text is ASCII, so that a header can hold it.
+        `ignored` names what the request gave to no effect, and `cut` says which texts were not read
+        whole. The text is ASCII, so that a header can hold it.
         """
-        certificate, found = self.model.certificate, []
-        for name, covered in certificate.settings.items() if certificate else ():
-            if (asked := settings.get(name)) not in (None, covered):
-                found.append(f"the certificate covers {name}={covered}, not {asked}")
-        if not found and (note := beyond_the_top(certificate, ranked)):
-            found.append(note)
+        certificate, found = self.model.certificate, [cut] if cut else []
+        covered = certificate and certificate.settings.get("max_new_tokens")
+        if covered and (asked := settings.get("max_new_tokens")) not in (None, covered):
+            found.append(f"the certificate covers max_new_tokens={covered}, not {asked}")
         if names := sorted(set(ignored)):
             found.append(f"unknown and ignored: {json.dumps(names)[:LONGEST_MESSAGE]}")
         return {"warning": "; ".join(found)} if found else {}
@@ -120,16 +123,15 @@ class Service:
         """The inputs leave the queue if the client goes away."""
         self.check_rows(len(inputs))
         if self.ranks:
-            inputs = parse_inputs(inputs, "queries")
+            inputs = parse_inputs(inputs, Kind.QUERIES)
             self.check_rows(sum(len(query.documents) for query in inputs))
-        elif info_of(self.model).kind == "images":
+        elif info_of(self.model).kind is Kind.IMAGES:
             inputs = [_file_of(each, f"input {index}") for index, each in enumerate(inputs)]
-        call: Any = self.model.agenerate if self.generates else self.model.apredict
         try:
             async with asyncio.timeout(None) as scope:
                 watcher = asyncio.create_task(_expire_on_disconnect(request, scope))
                 try:
-                    results: list[Any] = await call(inputs, **settings)
+                    results = await queued_answers(self.model, inputs, **settings)
                 finally:
                     watcher.cancel()
         except TimeoutError:
@@ -140,12 +142,8 @@ class Service:
         return [each.with_falling_scores() for each in results] if self.ranks else results
 
 
-def most_ranked(results: Iterable[Any]) -> int:
-    return max((len(getattr(each, "order", ())) for each in results), default=0)
-
-
 def _file_of(image: object, where: str) -> bytes:
-    """Never a path or a URL: a client must not make the server read or fetch anything."""
+    """Decodes base64, and never a path or URL: a client must not make the server fetch."""
     if isinstance(image := image.get("image") if isinstance(image, dict) else image, bytes):
         return image
     with suppress(ValueError):

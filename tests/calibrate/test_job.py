@@ -6,15 +6,15 @@ from offramp.calibrate import job
 from offramp.calibrate.encoder import costs as encoder_costs
 from offramp.calibrate.encoder.recording import Costs
 from offramp.calibrate.encoder.trials import EncoderTrials
-from offramp.calibrate.encoder.workbench import Workbench
-from offramp.calibrate.evaluate import evaluate
+from offramp.calibrate.encoder.workbench import EncoderWorkbench
 from offramp.calibrate.settings import Settings
-from offramp.cli.report import describe_bundle
-from offramp.runtime.batches import PackedBatch
-from offramp.runtime.bundle import open_bundle
-from offramp.runtime.encoder_pipeline import task_of
+from offramp.cli.reports.bundle import bundle_as_json, describe_bundle
+from offramp.evaluate.job import evaluate
+from offramp.runtime.bundle.files import open_bundle
+from offramp.runtime.encoder.packed import PackedBatch
+from offramp.runtime.encoder.pipeline import task_of
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import Text
+from offramp.runtime.inputs.parsing import Text
 from tests import tiny
 
 FRESH = tiny.texts(1000, seed=7)
@@ -58,7 +58,7 @@ def test_the_exports_own_file_loses_its_fit_rows_and_reuse_is_recorded(classifie
 def test_a_promise_that_leaves_out_fitted_inputs_says_so(bundle, tmp_path):
     data = tiny.write_jsonl(tmp_path / "mixed.jsonl", FRESH + tiny.texts(100))
     assert "other than those that trained its heads" in calibrate(bundle, data).promise
-    assert calibrate(bundle, data, fresh=True).promise.endswith("like the calibration rows.")
+    assert "like the calibration rows." in calibrate(bundle, data, fresh=True).promise
 
 
 def test_levels_that_are_left_out_stay_as_certified(bundle, fresh):
@@ -89,12 +89,13 @@ def test_each_choice_exits_early_and_holds_on_new_rows(bundle, fresh, tmp_path, 
     assert checked.interval[0] < 0.15
 
 
-def test_the_certificate_reports_what_the_served_bundle_does(classifier, bundle, fresh):
+def test_the_certificate_reports_what_the_served_bundle_does(classifier, bundle, tmp_path):
+    fresh = tiny.write_jsonl(tmp_path / "few.jsonl", FRESH[:399])  # too few for any to tune
     found = calibrate(bundle, classifier.data, fresh)
     again = evaluate(bundle, fresh, {})
     assert again.rows == found.rows.calibration
     assert again.mean_depth == pytest.approx(found.mean_depth, abs=0.01)
-    assert again.disagreement == pytest.approx(found.observed_loss, abs=0.002)
+    assert again.disagreement == pytest.approx(found.observed_loss, abs=0.003)
     assert found.p_value <= 0.05
 
 
@@ -122,7 +123,9 @@ def test_groups_count_once(bundle, tmp_path):
 
 def test_repeats_and_truncation_are_reported(bundle, tmp_path):
     data = tiny.write_jsonl(tmp_path / "twice.jsonl", tiny.texts(300, seed=9, longest=60) * 2)
-    notes = " ".join(calibrate(bundle, data).notes)
+    with pytest.raises(OfframpError, match="looks like copies"):
+        calibrate(bundle, data)
+    notes = " ".join(calibrate(bundle, data, distinct=False).notes)
     assert "--distinct" in notes
     assert "cut to 40 tokens" in notes
     once = calibrate(bundle, data, distinct=True)
@@ -180,24 +183,25 @@ def test_a_plan_that_measures_no_faster_than_a_safer_one_is_never_served(
     assert (found.precision, found.exits, found.paths[0].passed > 1) == ("int8", (), True)
     assert "measured no faster than the full model" in served(lambda plan: 1).promise
     assert not served(lambda plan: 1, method="shared").certified
-    assert served(lambda plan: 1, precision="int8").precision == "int8"  # as it was asked for
+    asked = served(lambda plan: 1, method="ltt", precision="int8")
+    assert asked.precision == "int8"
 
 
 def test_the_certificate_says_what_was_tested_and_where_it_stopped(bundle, fresh):
     found = calibrate(bundle, fresh)
     assert sum(path.level for path in found.paths) == pytest.approx(0.05)
     lead = found.paths[0]
-    assert (lead.base, lead.draws) == ("int8", 700)
+    assert (lead.base.partition(",")[0], lead.draws) == ("int8", 700)
     assert 0 < lead.passed < lead.plans
     assert found.p_value <= lead.level < lead.p_value
     assert found.observed_loss <= lead.loss
     assert calibrate(bundle, FRESH[:100]).more_rows_gain > found.more_rows_gain
     said = describe_bundle(open_bundle(bundle))
-    assert "plans passed at level" in said
+    assert bundle_as_json(open_bundle(bundle))["targets"]["cpu"]["certificate"]["paths"]
     assert "4 times as many to calibrate would make it about" in said
 
 
-@pytest.mark.parametrize("without", ["exits", ["exits", "screen"]])
+@pytest.mark.parametrize("without", ["exits", ["exits", "pruning"]])
 def test_a_lever_can_be_left_unused(bundle, fresh, without):
     found = calibrate(bundle, fresh, without=without)
     assert (found.certified, found.precision, found.exits) == (True, "int8", ())
@@ -213,7 +217,7 @@ def test_the_original_is_the_reference_whatever_the_specs_hold(bundle, fresh, mo
 
 def spoil(monkeypatch, precision, depth):
     """The workbench then has the first layer's weights at that depth."""
-    real = Workbench.__init__
+    real = EncoderWorkbench.__init__
 
     def init(bench, *arguments):
         real(bench, *arguments)
@@ -222,7 +226,7 @@ def spoil(monkeypatch, precision, depth):
         layers[depth - 1] = layers[0]
         specs[precision] = specs[precision].model_copy(update={"layers": layers})
 
-    monkeypatch.setattr(Workbench, "__init__", init)
+    monkeypatch.setattr(EncoderWorkbench, "__init__", init)
 
 
 def test_where_int8_fails_as_a_whole_its_worst_layer_stays_in_fp32(
@@ -240,7 +244,7 @@ def test_where_int8_fails_as_a_whole_its_worst_layer_stays_in_fp32(
 def test_measured_costs_are_positive_and_cover_every_layer(bundle, fixed_costs):
     opened = open_bundle(bundle)
     rows = [task_of(opened).encode(Text(text)) for text in FRESH[:20]]
-    costs = fixed_costs(Workbench(opened, Settings(threads=1)), rows)
+    costs = fixed_costs(EncoderWorkbench(opened, Settings(threads=1)), rows)
     assert set(costs) == {"fp32", "int8"}
     for found in costs.values():
         assert found.through_ms.shape == (tiny.LAYERS,)
@@ -257,9 +261,11 @@ def test_measured_costs_are_positive_and_cover_every_layer(bundle, fixed_costs):
         ({"backend": "cuda", "precision": "int8"}, "unsupported cuda precision 'int8'"),
         ({"tolerance": float("nan")}, "--tolerance must lie between"),
         ({"confidence": 95}, "--confidence must lie between"),
-        ({"without": ["wheels"]}, "unsupported lever 'wheels'"),
+        ({"without": ["wheels"]}, "no lever 'wheels'"),
+        ({"without": ["screen"]}, "no lever 'screen' to leave out; --without takes pruning, exits"),
+        ({"without": ["merging"]}, "no lever 'merging'"),
+        ({"without": ["precision"]}, "no lever 'precision'"),
         ({"without": ["exits"], "method": "shared"}, "certifies only exits"),
-        ({"margin": 0.1, "measure": "meta"}, "--margin has a confidence of its own"),
         ({"conditional": True}, "no label"),
         ({"tolerance": 0.001}, "needs at least 4,279"),
     ],

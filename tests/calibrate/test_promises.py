@@ -7,15 +7,13 @@ import pytest
 
 import offramp
 from offramp import OfframpError
-from offramp.calibrate.encoder.classes import far_above
-from offramp.calibrate.evaluate import evaluate
+from offramp.calibrate.guarantee.sample import make_sample
 from offramp.calibrate.job import calibrate
-from offramp.calibrate.sample import make_sample
 from offramp.calibrate.settings import Settings
-from offramp.runtime.bundle import open_bundle
-from offramp.runtime.certificate import ClassLoss
+from offramp.evaluate.job import evaluate
+from offramp.runtime.bundle.files import open_bundle
 from tests import tiny
-from tests.runtime.test_bundle import edit_certificate
+from tests.runtime.bundle.test_files import edit_certificate
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +29,10 @@ def skewed(classifier, drifted, tmp_path_factory):
     return rare, tiny.write_jsonl(tmp_path_factory.mktemp("skewed") / "rows.jsonl", texts)
 
 
-def test_a_rare_class_is_warned_of_by_default_and_bounded_on_request(bundle, skewed, command):
+def test_each_class_is_held_to_the_tolerance_itself_on_request(bundle, skewed, command):
     rare, data = skewed
-    plain = calibrate(bundle, data, None, {}, fresh=True, tolerance=0.15)
-    assert any(f"where the original says {rare!r}" in note for note in plain.notes)
-    assert f"where the original says {rare!r}" in command("evaluate", bundle, "--data", data).stdout
+    asked = {"tolerance": 0.15, "label_tolerance": 1}
+    plain = calibrate(bundle, data, None, {}, fresh=True, distinct=False, **asked)
     assert "by_class" not in plain.model_dump()
 
     strong = calibrate(bundle, data, None, {}, fresh=True, per_class=True)
@@ -55,7 +52,7 @@ def test_a_class_with_too_few_rows_is_named_and_the_bundle_kept(bundle, skewed):
     with pytest.raises(
         OfframpError, match=f"needs 299 calibration rows of each class.*{rare!r} on"
     ):
-        calibrate(bundle, data, None, {}, per_class=True, tolerance=0.01)
+        calibrate(bundle, data, None, {}, per_class=True, distinct=False, tolerance=0.01)
     assert open_bundle(bundle).manifest == before
 
 
@@ -77,11 +74,6 @@ def test_the_test_by_class_rarely_passes_a_class_at_its_tolerance():
     assert sum(passes([0.02, 0.02, 0.005]) for _ in range(200)) >= 180
 
 
-def test_chance_in_a_small_class_is_no_warning():
-    assert not far_above([ClassLoss(label="a", rows=8, loss=1 / 8)], 0.02)
-    assert far_above([ClassLoss(label="a", rows=8, loss=3 / 8)], 0.02)
-
-
 def test_a_groups_worst_row_can_be_bounded(bundle, tmp_path):
     texts = tiny.texts(1600, seed=12)
     data = tiny.write_jsonl(tmp_path / "x.jsonl", texts, group=[i // 4 for i in range(1600)])
@@ -91,7 +83,7 @@ def test_a_groups_worst_row_can_be_bounded(bundle, tmp_path):
     assert "20% of groups" in worst.promise
     assert worst.mean_depth > mean.mean_depth
     served, original = (offramp.load(bundle, full=x).predict(texts) for x in (False, True))
-    differs = np.array([a.label != b.label for a, b in zip(served, original, strict=True)])
+    differs = np.array(list(map(tiny.differs, served, original)))
     checked = evaluate(bundle, data, {}, check=True).check
     assert checked.mean_loss == pytest.approx(differs.reshape(-1, 4).any(1).mean())
     assert (checked.draws, checked.alarmed) == (400, False)
@@ -128,7 +120,9 @@ def test_check_tells_a_ci_by_its_exit_code(classifier, drifted, tmp_path, comman
 
 
 def test_check_counts_the_rows_that_the_promise_is_about(classifier, bundle, drifted, tmp_path):
-    wrong, right = drifted[0][:30], drifted[1][:100]
+    both = (offramp.load(bundle, full=x).predict(drifted[0]) for x in (False, True))
+    wrong = [t for t, a, b in zip(drifted[0], *both, strict=True) if a.label != b.label][:30]
+    right = drifted[1][:100]
     labels = [r.label for r in offramp.load(bundle).predict(wrong + right)]
     data = tiny.write_jsonl(tmp_path / "x.jsonl", (wrong + right) * 2, label=labels * 2)
     assert evaluate(bundle, data, {}, check=True).check.alarmed
@@ -137,7 +131,7 @@ def test_check_counts_the_rows_that_the_promise_is_about(classifier, bundle, dri
     )
     found = evaluate(bundle, data, {}, check=True).check
     assert (found.draws, found.mean_loss) == (100, 0)
-    with pytest.raises(OfframpError, match="no labels"):
+    with pytest.raises(OfframpError, match="no row has labels"):
         evaluate(bundle, data, {"label": ""}, check=True)
     edit_certificate(bundle, lambda fields: fields.update(conditional=False, unseen_only=True))
     assert 590 < evaluate(bundle, classifier.data, {}, check=True).check.draws <= 600
@@ -147,5 +141,5 @@ def test_check_for_a_generator(translator, tmp_path):
     data = tiny.write_jsonl(tmp_path / "x.jsonl", tiny.texts(80, seed=13))
     found = evaluate(translator.bundle, data, {}, check=True)
     assert (found.check.mean_loss, found.check.alarmed) == (pytest.approx(found.loss), False)
-    with pytest.raises(OfframpError, match="whose distance is rouge-l"):
+    with pytest.raises(OfframpError, match="whose loss is rouge-l"):
         evaluate(translator.bundle, data, {}, check=True, distance="exact")

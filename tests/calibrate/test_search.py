@@ -8,15 +8,15 @@ from validity.resampling import Recorded, one_path, served
 
 from offramp.calibrate import search
 from offramp.calibrate.encoder.cats import conformal_plans
+from offramp.calibrate.encoder.levers.exits import paying_exits
 from offramp.calibrate.encoder.recording import Costs, Recording
-from offramp.calibrate.levers import LEVERS
-from offramp.calibrate.levers.exits import paying_exits
+from offramp.calibrate.guarantee.sample import make_sample
 from offramp.calibrate.paths import frontier, shortened
 from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
-from offramp.calibrate.sample import make_sample
-from offramp.calibrate.settings import OPTIONAL_LEVERS, Settings
+from offramp.calibrate.settings import Settings
+from offramp.runtime.encoder.exit_loop import ALWAYS
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.loop import ALWAYS
+from tests.plans import plan_with
 
 INT8 = Plan("int8")
 LAYERS = np.arange(1.0, 5)
@@ -115,15 +115,11 @@ def test_the_fewest_rows_that_can_pass_get_the_whole_of_delta():
 
 
 def test_a_path_of_costly_tests_runs_from_the_last_safe_plan_to_the_last_hopeful_one():
-    screened, exiting = Plan(screen=True), [INT8.with_exits({1: x}) for x in range(5)]
+    screened, exiting = plan_with(screen=True), [INT8.with_exits({1: x}) for x in range(5)]
     found = [(ORIGINAL, 0, 1), (screened, 0.005, 0.7), (INT8, 0.01, 0.6)]
     found += zip(exiting, (0.02, 0.05, 0.07, 0.11, 0.06), (0.5, 0.495, 0.3, 0.1, 0.4), strict=True)
     steps = shortened(frontier([Estimate(*each) for each in found], 1.03, 1), 0.1, 0.08)
     assert [step.plan for step in steps] == [INT8, exiting[0], exiting[4], exiting[2]]
-
-
-def test_without_names_only_levers():
-    assert set(OPTIONAL_LEVERS) < {lever.name for lever in LEVERS}
 
 
 def test_a_last_layer_that_differs_stops_the_conformal_methods():

@@ -6,7 +6,7 @@ import pytest
 
 import offramp
 from tests import tiny
-from tests.runtime.test_bundle import edit_certificate
+from tests.runtime.bundle.test_files import edit_certificate
 
 
 def lines(done):

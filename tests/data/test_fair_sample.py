@@ -9,14 +9,15 @@ import pytest
 from validity import promises
 
 import offramp
-from offramp import OfframpError, OfframpWarning, api
-from offramp.calibrate.promise import query_notes
+from offramp import OfframpError, api
+from offramp.calibrate.certificate.words import query_notes
 from offramp.data import leftover, splits
 from offramp.data.ledger import Ledger
 from offramp.data.rows import read_rows
 from offramp.data.splits import split
+from offramp.runtime.bundle.schema import Kind
 from tests import tiny
-from tests.runtime.test_bundle import edit_certificate
+from tests.runtime.bundle.test_files import edit_certificate
 
 TRIALS, LIMIT = 24, 8  # a route that keeps its promise exceeds this on about one seed in a million
 
@@ -121,17 +122,18 @@ def test_a_rerankers_user_stays_in_one_split_across_two_files():
             for user in range(100 * times)
             for n in range(3 - times)
         ]
-        return list(read_rows(rows, {}, "queries"))
+        return list(read_rows(rows, {}, Kind.QUERIES))
 
     assert split(asked(2), asked(1), needed=10).set_aside == 100
 
 
 def test_the_certificate_says_where_requests_may_be_other_than_they_look():
     unnamed = split(requests(*((str(n), "xy") for n in range(99))), None, needed=10)
-    assert ["nothing names" in x for x in query_notes(unnamed, 1)] == [True]
-    assert "34 of 34 calibration queries have no more than 2" in query_notes(unnamed, 2)[0]
+    assert ["nothing names" in x for x in query_notes(unnamed)] == [True]
+    lone = split(requests(*((str(n), "x") for n in range(99))), None, needed=10)
+    assert "34 of 34 calibration queries have no more than one" in query_notes(lone)[0]
     listed = [{"query": str(n), "documents": ["x", "y"]} for n in range(99)]
-    assert not query_notes(split(list(read_rows(listed, {}, "queries")), None, needed=10), 1)
+    assert not query_notes(split(list(read_rows(listed, {}, Kind.QUERIES)), None, needed=10))
 
 
 def test_groups_that_the_export_scattered_are_refused():
@@ -151,7 +153,7 @@ def test_a_new_sample_that_holds_every_fitted_row_by_chance_is_not_taken_for_the
 
 def requests(*asked):
     rows = [(query, each) for query, documents in asked for each in documents]
-    return list(read_rows(rows, {}, "queries"))
+    return list(read_rows(rows, {}, Kind.QUERIES))
 
 
 def test_a_query_that_recurs_is_a_draw_each_time():
@@ -161,7 +163,7 @@ def test_a_query_that_recurs_is_a_draw_each_time():
         ("b", "xzz", False),
     ]
     listed = [{"query": "a", "documents": list(each)} for each in ("xy", "xyz", "xy")]
-    assert [len(row.input.documents) for row in read_rows(listed, {}, "queries")] == [2, 3, 2]
+    assert [len(row.input.documents) for row in read_rows(listed, {}, Kind.QUERIES)] == [2, 3, 2]
 
 
 @pytest.mark.parametrize("again", ["xyw", "vw"])
@@ -182,7 +184,7 @@ def test_an_older_ledger_still_knows_a_recurring_query():
     assert split(found, None, needed=10, ledger=ledger).set_aside == 9
 
 
-def test_a_certificate_from_the_unfair_calibrate_loads_with_a_warning(classifier, tmp_path):
+def test_a_certificate_from_the_unfair_calibrate_is_not_served(classifier, tmp_path):
     rng, frequent = random.Random(0), tiny.texts(5, seed=40)
     rows = [rng.choice(frequent) if rng.random() < 0.6 else x for x in tiny.texts(200, seed=41)]
     api.export(classifier.checkpoint, bundle := tmp_path / "a", rows, tolerance=0.3, threads=1)
@@ -191,8 +193,7 @@ def test_a_certificate_from_the_unfair_calibrate_loads_with_a_warning(classifier
         warnings.simplefilter("error")
         offramp.load(bundle), offramp.load(again)
 
-    edit_certificate(again, lambda certificate: certificate["rows"].pop("redealt"))
-    with pytest.warns(OfframpWarning, match="calibrate again with `offramp calibrate"):
-        model = offramp.load(again)
-    assert any("calibrate again" in note for note in model.certificate.notes)
-    assert not any("calibrate again" in x for x in api.calibrate(again, rows, threads=1).notes)
+    edit_certificate(again, lambda old: (old.pop("asked"), old["rows"].pop("redealt")))
+    with pytest.raises(OfframpError, match=r"did not test a fair sample.*`offramp calibrate"):
+        offramp.load(again)
+    assert api.calibrate(again, rows, threads=1) == offramp.load(again).certificate

@@ -14,8 +14,9 @@ from offramp.data.formats import rereadable
 from offramp.data.labels import gold_scores
 from offramp.data.lines import Piped
 from offramp.data.rows import Row, parse_columns, read_rows, source_of
+from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import Text
+from offramp.runtime.inputs.parsing import Text
 
 EXPECTED = [("good, really", "a"), ("café", "b")]
 CLEAN = 'text,label\n"good, really",a\ncafé,b\n'
@@ -77,7 +78,7 @@ def test_a_number_is_text(tmp_path):
 
 @given(
     st.lists(
-        st.text(st.characters(codec="utf-8", exclude_characters="\r\t")), min_size=1, max_size=5
+        st.text(st.characters(codec="utf-8", exclude_characters="\t")), min_size=1, max_size=5
     ),
     st.sampled_from(",;\t|"),
 )
@@ -85,9 +86,7 @@ def test_any_text_survives_a_spreadsheet(tmp_path_factory, texts, separator):
     path = tmp_path_factory.getbasetemp() / "any.csv"
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=separator).writerows([("id", "text"), *enumerate(texts)])
-    assert [row.input.text.lstrip(" ") for row in read_rows(path, {})] == [
-        t.lstrip(" ") for t in texts
-    ]
+    assert [row.input.text for row in read_rows(path, {})] == texts
 
 
 @pytest.mark.parametrize(
@@ -253,7 +252,7 @@ def test_a_title_above_columns_with_names_of_their_own(tmp_path, top):
 @pytest.mark.parametrize("cell", ['"[""x"", ""y""]"', "\"['x', 'y']\"", "['x' 'y']"])
 def test_a_list_of_documents_in_a_cell(tmp_path, cell):
     (path := tmp_path / "d.csv").write_text(f"query,documents\na,{cell}\n")
-    assert [row.input.documents for row in read_rows(path, {}, "queries")] == [("x", "y")]
+    assert [row.input.documents for row in read_rows(path, {}, Kind.QUERIES)] == [("x", "y")]
 
 
 def test_a_stray_tab_leaves_a_txt_file_as_lines(tmp_path):
@@ -274,7 +273,7 @@ def test_a_column_that_cannot_be_read_matters_only_if_it_is_used(tmp_path):
 
 def test_query_and_document_columns(tmp_path):
     (path := tmp_path / "d.csv").write_text("Query,Document\na,x\nb,y\na,z\n")
-    found = [tuple(row.input)[:2] for row in read_rows(path, {}, "queries")]
+    found = [tuple(row.input)[:2] for row in read_rows(path, {}, Kind.QUERIES)]
     assert found == [("a", ("x", "z")), ("b", ("y",))]
 
 

@@ -1,14 +1,16 @@
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from numpy.random import default_rng
 
 from offramp.data.ledger import Ledger
-from offramp.data.rows import Row
+from offramp.data.rows import Row, read_rows
 from offramp.data.splits import split
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import Text
+from offramp.runtime.inputs.parsing import Text
 
 
 def rows(numbers, group_size=None):
@@ -96,3 +98,58 @@ def test_the_count_that_the_message_asks_for_is_enough(needed):
         split(rows(range(5)), None, needed=needed)
     asked = int(re.search(r"at least (\d+)", str(refusal.value))[1])
     assert len(split(rows(range(asked)), None, needed=needed).calibration) >= needed
+
+
+def spaced(count, copies):
+    texts = [f"text{' ' * n} {number}" for number in range(count) for n in range(copies)]
+    return list(read_rows(texts, {}))
+
+
+def test_copies_with_other_white_space_are_repeats():
+    data = spaced(300, 5)
+    assert split(data, None, needed=10, distinct=False).repeated_share > 0.4
+    first = split(data, None, needed=10, distinct=True)
+    dealt = [row.words for row in first.fit + first.tune + first.calibration_rows]
+    assert len(dealt) == len(set(dealt)) == 300
+    ledger = first.recorded(Ledger(), len(first.fit))
+    again = split(data[::-1], None, needed=10, distinct=True, ledger=ledger)
+    assert len(again.tune + again.calibration_rows) == 300 - len(first.fit)
+    assert {row.words for row in first.fit}.isdisjoint(x.words for x in again.calibration_rows)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        rows(n // 20 for n in range(1200)),
+        rows([*range(300)] * 2),
+        rows([*range(300)] * 2 + [*range(300, 330)]),
+        [replace(row, group=str(row.id // 3)) for row in rows([*range(600)] * 2)],
+        rows([*range(60)] * 20 + [*range(60, 81)]),
+        rows([*range(60)] * 20 + [*range(60, 260)]),
+        spaced(60, 20),
+    ],
+    ids=[
+        "twenty times",
+        "doubled",
+        "nearly all",
+        "as groups",
+        "a few single",
+        "more single",
+        "spaced",
+    ],
+)
+def test_copies_are_not_taken_for_traffic_unasked(data):
+    with pytest.raises(OfframpError, match=r"--data looks like copies.*--distinct.*--no-distinct"):
+        split(data, None, needed=10, distinct=None)
+    others = rows(range(1000, 1300))
+    with pytest.raises(OfframpError, match="--calibration-data looks like copies"):
+        split(others, data, needed=10, distinct=None)
+    assert len(split(data, others, needed=10, distinct=None).calibration) == 300
+    assert len(split(data, None, needed=10, distinct=False).shuffled) == len(data)
+    assert split(others, data, needed=10, distinct=True).repeated_share == 0
+
+
+@pytest.mark.parametrize("exponent", [1.2, 1.5, 2])
+def test_traffic_with_a_long_tail_needs_no_flag(exponent):
+    found = split(rows(default_rng(0).zipf(exponent, 3000)), None, needed=10, distinct=None)
+    assert (found.distinct, found.repeated_share > 0.4) == (False, True)

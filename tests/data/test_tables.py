@@ -8,7 +8,8 @@ import pytest
 import offramp
 from offramp import OfframpError, api
 from offramp.data.rows import read_rows, source_of
-from offramp.runtime.inputs import Query, parse_inputs
+from offramp.runtime.bundle.schema import Kind
+from offramp.runtime.inputs.parsing import Query, parse_inputs
 from tests import tiny
 
 TEXTS = tiny.texts(30, seed=3)
@@ -60,12 +61,12 @@ class Lazy:
 )
 def test_what_is_no_table_of_inputs_is_refused(given, cause):
     with pytest.raises(OfframpError, match=cause):
-        parse_inputs(given, False)
+        parse_inputs(given, Kind.TEXTS)
     with pytest.raises(OfframpError, match=cause):
         list(read_rows(source_of(given), {}))
 
 
 def test_one_query_is_no_table_and_a_table_is_no_list_of_documents():
-    assert parse_inputs({"query": "a", "documents": ["b"]}, "queries") == [Query("a", ("b",))]
+    assert parse_inputs({"query": "a", "documents": ["b"]}, Kind.QUERIES) == [Query("a", ("b",))]
     with pytest.raises(OfframpError, match="no list of documents"):
-        parse_inputs([("a", pandas.DataFrame({"text": ["b"]}))], "queries")
+        parse_inputs([("a", pandas.DataFrame({"text": ["b"]}))], Kind.QUERIES)

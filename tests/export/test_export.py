@@ -8,9 +8,9 @@ import transformers
 import offramp
 from offramp.export import families
 from offramp.export.job import export
-from offramp.runtime.bundle import open_bundle
+from offramp.runtime.bundle.files import open_bundle
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.tokenizer import Tokenizer
+from offramp.runtime.inputs.tokenizer import Tokenizer
 from tests import tiny
 
 AWKWARD = ["", " ", "Café, 東京 🙂", "kan [PAD] lon [SEP] min", "kan " * 100, "a\0b"]

@@ -10,13 +10,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import offramp
 from offramp import OfframpError, api
-from offramp.export import checkpoint
+from offramp.export.encoder import checkpoint
 from offramp.export.generation.checkpoint import load_checkpoint
 from offramp.export.options import ModelOptions
+from offramp.runtime.bundle.schema import Tokenization
 from offramp.runtime.generation.prompts import Prompter
 from offramp.runtime.generation.schema import Prompt
-from offramp.runtime.inputs import Text
-from offramp.runtime.schema import Tokenization
+from offramp.runtime.inputs.parsing import Text
 from tests import tiny, tiny_generators, tiny_tasks
 
 TEXTS = tiny.texts(90)

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -6,13 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offramp.export.backbone import write_backbone
+from offramp.export.encoder.backbone import write_backbone
 from offramp.export.families import ACTIVATIONS
-from offramp.runtime.batches import pack
-from offramp.runtime.bundle import open_bundle
-from offramp.runtime.gpu.encoder import padded
-from offramp.runtime.schema import PADDED
-from offramp.runtime.tokenizer import Tokens
+from offramp.runtime.backends.gpu.encoder import padded
+from offramp.runtime.bundle.files import open_bundle
+from offramp.runtime.bundle.schema import PADDED
+from offramp.runtime.encoder.packed import pack
+from offramp.runtime.inputs.tokenizer import Tokens
 from tests import tiny
 
 VARIANTS = [
@@ -85,7 +87,9 @@ def wide(request, tmp_path_factory):
     backbone = write_backbone(model, tmp_path_factory.mktemp("wide"), threads=2)
     backbone = backbone.with_int8(token_rows([20] * 8))
     spec = (backbone.folder / backbone.spec_files["int8"]).read_text()
-    assert 0 < spec.count('"step"') < spec.count('"dtype": "int8"')  # both kinds of product
+    assert (
+        0 < len(re.findall(r'"step": \d', spec)) < spec.count('"dtype": "int8"')
+    )  # both kinds of product
     return [backbone.layer(depth, "int8") for depth in (1, 2)], backbone.whole("int8")
 
 

@@ -44,7 +44,9 @@ def test_an_encoders_page(classifier, opened):
     served, original = (offramp.load(classifier.bundle, full=full) for full in (False, True))
     answers = zip(texts, original.predict(texts), served.predict(texts), strict=True)
     differing = {
-        (t, a.label, b.label, str(b.exit_layer)) for t, a, b in answers if a.label != b.label
+        (t, *(f"{x.label} ({x.score:.2f})" for x in (a, b)), str(b.exit_layer))
+        for t, a, b in answers
+        if tiny.differs(b, a)
     }
     rows = page.locator("#answers tr:has(td)").all()
     shown = {tuple(row.locator("td").all_inner_texts()) for row in rows}

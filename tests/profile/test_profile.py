@@ -7,17 +7,16 @@ import pytest
 
 import offramp
 from offramp import api
-from offramp.calibrate.pvalues import expected_tolerance
-from offramp.cli.profile_report import describe_profile
-from offramp.data.ledger import Ledger
+from offramp.calibrate.guarantee.pvalues import expected_tolerance
+from offramp.cli.reports.profile import describe_profile
+from offramp.data.keys import open_ledger
 from offramp.data.rows import read_rows
 from offramp.profile import job
 from offramp.profile.schema import Footprint, Percentiles, Profile
-from offramp.runtime.batches import PackedBatch
-from offramp.runtime.bundle import open_bundle
-from offramp.runtime.tokenizer import Tokenizer
-from tests import tiny
-from tests.test_formats import FORMATS
+from offramp.runtime.bundle.files import open_bundle
+from offramp.runtime.encoder.packed import PackedBatch
+from offramp.runtime.inputs.tokenizer import Tokenizer
+from tests import FORMATS, tiny
 
 TEXTS = tiny.texts(48, seed=21)
 RIVALS = [f"{p}, {how}" for p in ("fp32", "int8") for how in ("unsplit", "no exit taken")]
@@ -121,7 +120,7 @@ def test_a_generator_has_times_for_its_tokens(variant, translator, data, tmp_pat
 
 def test_rows_that_the_bundle_has_seen_come_last(classifier):
     bundle = open_bundle(classifier.bundle)
-    seen = bundle.read(bundle.manifest.ledger, Ledger).seen()
+    seen = open_ledger(bundle).seen()
     fresh = sum(not seen(row) for row in read_rows(classifier.data, {}))
     sample, unseen = job._sample(bundle, classifier.data, {}, fresh + 10)
     assert sample[:-10] == unseen

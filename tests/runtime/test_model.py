@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 
 import offramp
 from offramp import OfframpError
-from offramp.calibrate.encoder.workbench import Workbench
+from offramp.calibrate.encoder.workbench import EncoderWorkbench
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
-from offramp.runtime.batches import LEAST_TOKENS, PADDED, PackedBatch, batches
-from offramp.runtime.bundle import open_bundle
-from offramp.runtime.cpu import CpuEngine
-from offramp.runtime.hardware import usable_cpus
-from offramp.runtime.inputs import Text
-from offramp.runtime.loop import leaves
-from offramp.runtime.tokenizer import Tokens
+from offramp.runtime.backends.cpu import CpuEngine
+from offramp.runtime.backends.hardware import usable_cpus
+from offramp.runtime.bundle.files import open_bundle
+from offramp.runtime.encoder.exit_loop import leaves
+from offramp.runtime.encoder.packed import LEAST_TOKENS, PADDED, PackedBatch, batches
+from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.inputs.tokenizer import Tokens
 from tests import tiny
 
 TEXTS = tiny.texts(200, seed=3, longest=50)
@@ -37,7 +37,7 @@ def outcomes(results):
 
 
 def test_a_row_does_not_depend_on_its_neighbours(bundle):
-    bench = Workbench(open_bundle(bundle), Settings(threads=2))
+    bench = EncoderWorkbench(open_bundle(bundle), Settings(threads=2))
     rows = [bench.task.tokenizer.encode(Text(text)) for text in TEXTS]
     heads = bench.every_head(Plan("int8")).trace(rows, 16)[:-1]
     exits = {n: float(np.quantile(x["confidence"], 0.6)) for n, x in enumerate(heads, 1)}
@@ -209,7 +209,7 @@ for _ in range(2):
 def test_threads_follow_affinity(python):
     script = """
 import os
-from offramp.runtime.hardware import usable_cpus
+from offramp.runtime.backends.hardware import usable_cpus
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 print(usable_cpus())
 """

@@ -1,7 +1,5 @@
 """The routes that other products' clients speak, with those clients."""
 
-from pathlib import Path
-
 import cohere
 import numpy as np
 import openai
@@ -9,9 +7,10 @@ import pytest
 from huggingface_hub import InferenceClient
 
 import offramp
-from tests import tiny
+from tests import FORMATS, tiny
+from tests.runtime.encoder.test_coverage import ranker
 
-RANKER = Path(__file__).parents[1] / "formats/3-ranking/bundle"
+RANKER = FORMATS / "3-ranking/bundle"
 TEXTS = tiny.texts(9, seed=4)
 
 
@@ -85,20 +84,20 @@ def test_embed_is_never_wrong_in_silence(start, embedder):
         assert (response.status_code, response.json()["error_type"]) == (status, "Validation")
 
 
-@pytest.mark.filterwarnings("ignore::offramp.OfframpWarning")
 @pytest.mark.parametrize("kind", [cohere.Client, cohere.ClientV2])
 def test_cohere_reranks(start, kind):
     client = kind("key", base_url=url_of(start(RANKER, api_key="key")))
     asked = {"model": "bundle", "query": "kan lon", "documents": TEXTS}
-    (wanted,) = offramp.load(RANKER).predict([("kan lon", TEXTS)])
+    (wanted,) = offramp.load(RANKER, full=True).predict([("kan lon", TEXTS)])
     found = client.rerank(**asked)
     assert [each.index for each in found.results] == list(wanted.order)
     assert (np.diff([1, *(each.relevance_score for each in found.results), 0]) < 0).all()
-    assert "more documents are returned" in found.meta.warnings[0]
-    top = client.rerank(
-        **asked, top_n=(covered := offramp.load(RANKER).certificate.settings["top_k"])
-    )
-    assert (top.results, top.meta.warnings) == (found.results[:covered], None)
+    assert found.meta.warnings is None
+    (served,) = offramp.load(RANKER).predict([("kan lon", TEXTS)], top_k=2)
+    assert tuple(each.index for each in client.rerank(**asked, top_n=2).results) == served.order
+    cut = client.rerank(**asked | {"documents": ["kan", "lon " * 99]})
+    assert cut.meta.warnings == ["the query with document 1 was cut to 40 tokens"]
+    assert [x.index for x in cut.results if getattr(x, "truncated", False)] == [1]
     with pytest.raises(cohere.NotFoundError) as raised:
         client.rerank(**asked | {"model": "rerank-v3.5"})
     assert "'bundle'" in raised.value.body["message"]
@@ -117,11 +116,15 @@ def test_cohere_gets_its_documents_back(start):
     ]
 
 
-def test_scores_fall_on_every_route_and_unknown_settings_are_named(start, careless_exits):
-    http, model, out_of_order = start(RANKER), offramp.load(RANKER), 0
+def test_scores_fall_on_every_route_and_unknown_settings_are_named(start, careless_exits, tmp_path):
+    bundle = ranker(tmp_path, "order", None)
+    http, model, out_of_order = start(bundle), offramp.load(bundle), 0
     for query in tiny.texts(12, seed=1):
         (raw,) = model.predict([(query, TEXTS)])
         out_of_order += (np.diff(np.array(raw.scores)[list(raw.order)]) > 0).any()
+        hits = model.rank(query, TEXTS)
+        assert hits == sorted(hits, key=lambda hit: hit["score"])[::-1]
+        assert tuple(hit["corpus_id"] for hit in hits) == raw.order
         row = {"query": query, "documents": TEXTS, "top_n": 2}
         answer = http.post("/predict", json={"inputs": row}).json()
         assert tuple(np.argsort(answer["results"][0]["scores"])[::-1]) == raw.order

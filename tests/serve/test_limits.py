@@ -10,8 +10,8 @@ from service.traffic import HOST, server
 import offramp
 from offramp.runtime.batching.batcher import QUICK_CHARACTERS, Allowance
 from offramp.runtime.errors import TooLargeError
-from offramp.runtime.inputs import Query, characters_of
-from tests.test_formats import FORMATS
+from offramp.runtime.inputs.parsing import Query, characters_of
+from tests import FORMATS
 
 INFER = "/v2/models/bundle/infer"
 

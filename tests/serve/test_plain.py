@@ -162,7 +162,7 @@ def test_shifted_input_moves_the_metrics(classifier, drifted, start, until):
         families = text_string_to_metric_families(client.get("/metrics").text)
         return {(s.name[8:], *s.labels.values()): s.value for f in families for s in f.samples}
 
-    client = start(classifier.bundle, audit=offramp.Audit(1, on_alarm="full"))
+    client = start(classifier.bundle, audit=offramp.Audit(1))
     results = client.post("/predict", json={"inputs": drifted[1][:20]}).json()["results"]
     client.get("/made/up")
     until(lambda: samples()["audits_total",] == 20)

@@ -67,6 +67,18 @@ def test_ray_lets_a_burst_fill_a_batch(ray, classifier):
     assert application(classifier.bundle)._bound_deployment.max_ongoing_requests >= 32
 
 
+def test_only_a_gpu_backend_asks_for_a_gpu(ray, classifier):
+    from offramp.ray import application
+
+    def gpus(backend):
+        deployment = application(classifier.bundle, backend=backend)._bound_deployment
+        return deployment.ray_actor_options["num_gpus"]
+
+    assert [gpus(name) for name in ("cpu", "openvino", "cuda", "tensorrt")] == [0, 0, 1, 1]
+    with pytest.raises(offramp.OfframpError, match="unsupported backend 'gpu'"):
+        gpus("gpu")
+
+
 @pytest.mark.parametrize("kind", ["regressor", "translator"])
 def test_a_batch_job_keeps_every_row_and_column(ray, kind, request):
     from offramp.ray import answer

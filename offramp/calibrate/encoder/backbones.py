@@ -1,18 +1,17 @@
 """A bundle's layers and heads, as any plan has them: whole or pruned, and in which precision."""
 
-from offramp.calibrate.float_levels import float_spec_name
-from offramp.calibrate.levers import applied
+from offramp.calibrate.encoder.float_levels import float_spec_name
 from offramp.calibrate.plan import Plan
 from offramp.graphs.lowerings import stored
 from offramp.graphs.spec import EncoderSpec, ExitHead, ExitHeads
-from offramp.runtime.bundle import Bundle
+from offramp.runtime.bundle.files import Bundle
+from offramp.runtime.bundle.schema import UNPRUNED
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.schema import UNPRUNED, Policy
 from offramp.runtime.tasks import TASKS
 
 
 class Backbones:
-    """It reads all that it needs at once, since a writer may replace the bundle's files."""
+    """Holds all specs and heads, read at once, since a writer may replace the bundle's files."""
 
     def __init__(self, bundle: Bundle) -> None:
         bundle.require_whole()
@@ -28,8 +27,9 @@ class Backbones:
             for name, own in specs.items()
         }
         depths = {len(spec.layers) for own in self._specs.values() for spec in own.values()}
-        exits = {*range(1, layers)} if TASKS[info.task].exits else set()
-        if depths != {layers} or any({*x} != exits for x in self._heads.values()):
+        # The depths that have heads: all but the last, or none.
+        self.depths = range(1, layers if self._heads[UNPRUNED] and TASKS[info.task].exits else 1)
+        if depths != {layers} or any({*x} != {*self.depths} for x in self._heads.values()):
             raise OfframpError(f"damaged bundle: its specs or heads are not for {layers} layers")
 
     def levels(self, precision: str) -> list[str]:
@@ -38,16 +38,12 @@ class Backbones:
         return [name for name in found if name != UNPRUNED]
 
     def spec(self, plan: Plan) -> EncoderSpec:
-        own = self._specs[plan.weights]
-        return applied(own[stored(plan.precision)], plan, own)
+        own = self._specs[plan.value("weights", UNPRUNED)]
+        spec = own[stored(plan.precision)]
+        for setting in plan.settings:
+            spec = setting.in_spec(spec, own)
+        return spec
 
     def heads(self, plan: Plan) -> dict[int, ExitHead]:
         """The live ones."""
-        return {depth: self._heads[plan.weights][depth] for depth in plan.depths}
-
-
-def plan_of(policy: Policy) -> Plan:
-    exits = tuple((s.depth, s.threshold) for s in policy.stages if s.threshold is not None)
-    rerun = (policy.rerun.precision, policy.rerun.gap) if policy.rerun else None
-    options = tuple(policy.options.items())
-    return Plan(policy.precision, exits, options, policy.weights, policy.merged, rerun)
+        return {depth: self._heads[plan.value("weights", UNPRUNED)][depth] for depth in plan.depths}

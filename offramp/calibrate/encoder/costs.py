@@ -1,29 +1,28 @@
 """What an encoder's layers and exits cost on this machine."""
 
 from collections.abc import Sequence
-from copy import copy
 from functools import partial
 
 import numpy as np
 
 from offramp.calibrate.encoder.judge import count_within
 from offramp.calibrate.encoder.recording import Costs
-from offramp.calibrate.encoder.workbench import Workbench
+from offramp.calibrate.encoder.workbench import EncoderWorkbench
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.timing import TURN, interleaved, sample_factor
 from offramp.graphs.flops import layer_flops
-from offramp.runtime.loop import Chain
+from offramp.runtime.encoder.exit_loop import Chain
 from offramp.runtime.tasks import Item
 
 COST_TOKENS, COST_ROWS = 1_000, 5  # no row leaves early, so a few long ones say enough
 LEAST_EXIT_SHARE = 0.02  # of a layer: noise must not make a head look free
 
 
-def measure_costs(bench: Workbench, rows: Sequence[Item]) -> dict[str, Costs]:
+def measure_costs(bench: EncoderWorkbench, rows: Sequence[Item]) -> dict[str, Costs]:
     """Time each precision as one graph, and split at every head."""
     batch_size, layers = bench.settings.batch_size, bench.bundle.info.num_layers
     sample = rows[: timed_count(bench, rows, COST_TOKENS, COST_ROWS)]
-    if not bench.task.exits:
+    if not bench.depths:
         plans = list(map(Plan, bench.settings.precisions))
         by_layer = np.arange(1, layers + 1) / layers
         times = _times(bench, sample, plans, "Timing the layers")
@@ -33,8 +32,8 @@ def measure_costs(bench: Workbench, rows: Sequence[Item]) -> dict[str, Costs]:
         split = bench.every_head(Plan(precision))
         chains[precision, "whole"] = bench.load(bench.policy(Plan(precision)))
         chains[precision, "split"] = split
-        chains[precision, "but last"] = shortened = copy(split)
-        shortened.stages = tuple(s for s in split.stages if s.depth <= max(1, layers - 1))
+        early = tuple(s for s in split.stages if s.depth <= max(1, layers - 1))
+        chains[precision, "but last"] = split.with_stages(early)
     runs = {key: partial(bench.run, chain, batch_size=batch_size) for key, chain in chains.items()}
     ms = interleaved(runs, sample, batch_size, "Timing layers and heads")
     costs = {}
@@ -48,15 +47,27 @@ def measure_costs(bench: Workbench, rows: Sequence[Item]) -> dict[str, Costs]:
     return costs
 
 
-def time_ratio(bench: Workbench, rows: Sequence[Item], plan: Plan, rival: Plan) -> float:
-    """Of two plans with no exits."""
+def student_ms(bench: EncoderWorkbench, rows: Sequence[Item]) -> float:
+    """Times the student for an input."""
+    student, size = bench.open_student(), bench.settings.batch_size
+
+    def run(items: Sequence[Item]) -> None:
+        for start in range(0, len(items), size):
+            student.run(items[start : start + size])
+
+    sample = rows[: timed_count(bench, rows, COST_TOKENS, COST_ROWS)]
+    return interleaved({"student": run}, sample, size, "Timing the student")["student"]
+
+
+def time_ratio(bench: EncoderWorkbench, rows: Sequence[Item], plan: Plan, rival: Plan) -> float:
+    """Times a plan against a rival, where neither has exits."""
     sample = rows[: timed_count(bench, rows, COST_TOKENS, COST_ROWS)]
     ms = _times(bench, sample, [plan, rival], f"Timing: {plan}")
     return ms[plan] / ms[rival]
 
 
 def _times(
-    bench: Workbench, sample: Sequence[Item], plans: Sequence[Plan], step: str
+    bench: EncoderWorkbench, sample: Sequence[Item], plans: Sequence[Plan], step: str
 ) -> dict[Plan, float]:
     size = bench.settings.batch_size
     runs = {x: partial(bench.run, bench.load(bench.policy(x)), batch_size=size) for x in plans}
@@ -64,9 +75,9 @@ def _times(
 
 
 def lighter_costs(
-    bench: Workbench, rows: Sequence[Item], plan: Plan, rival: Plan, of_rival: Costs
+    bench: EncoderWorkbench, rows: Sequence[Item], plan: Plan, rival: Plan, of_rival: Costs
 ) -> Costs:
-    """For a plan whose layers do a part of the work of the rival's, each its own part.
+    """Estimates the costs of a plan in which each layer does a part of the rival's work.
 
     Some of a layer's time does not shrink with its work. The two plans' times say how much.
     """
@@ -80,7 +91,9 @@ def lighter_costs(
     return Costs(through * whole / through[-1], of_rival.exit_ms)
 
 
-def timed_count(bench: Workbench, rows: Sequence[Item], tokens: int, least: int = 2 * TURN) -> int:
+def timed_count(
+    bench: EncoderWorkbench, rows: Sequence[Item], tokens: int, least: int = 2 * TURN
+) -> int:
     """About that many tokens' worth of rows, in whole batches, and no fewer than `least`."""
     batch_size, tokens = bench.settings.batch_size, tokens * sample_factor(bench.backend)
     fitting = count_within(rows, tokens)

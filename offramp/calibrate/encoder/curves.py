@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize, special
 
-from offramp.runtime.curves import log_odds, logit
-from offramp.runtime.engine import Array
-from offramp.runtime.schema import Curve, Curves
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.schema import Curve, Curves
+from offramp.runtime.encoder.curves import log_odds, logit
 from offramp.runtime.tasks import scores_of
 from offramp.runtime.tasks.labels import Classify
 
@@ -23,15 +23,15 @@ SPREADS = np.array([1.0, 4.0])
 @dataclass(frozen=True)
 class CurveFitter:
     task: Classify
-    margin: float | None  # with none, the promise is about the task's thresholds
+    margin: float | None  # where it is less than the one that the heads learned
 
     def unfitted(self, temperature: float | None) -> Curves:
-        """For graphs that are only timed."""
+        """Gives curves that have seen no row, for graphs that are only timed."""
         nothing = np.zeros((0, self.task.info.num_outputs), np.float32)
         return self.fitted(temperature, nothing, nothing)
 
     def fitted(self, temperature: float | None, found: Array, original: Array) -> Curves:
-        """From a head's logits and the original's, both [rows, outputs]."""
+        """Fits curves to a head's logits and the original's, both [rows, outputs]."""
         activation = self.task.info.activation
         assert activation != "none"
         finite = np.isfinite(found + original).all(1)
@@ -43,11 +43,10 @@ class CurveFitter:
             slope, intercept = _logistic(past, happened, 1 / (temperature or 1))
             return Curve(output=output, boundary=boundary, slope=slope, intercept=intercept)
 
+        limits = self.task.thresholds.items() if self.task.terms.thresholds else ()
+        factors = [curve(output, logit(x), theirs[:, output] > x) for output, x in limits]
         if self.margin:
-            factors = [curve(None, 0, np.abs(ours - theirs).max(1) <= self.margin)]
-        else:
-            limits = self.task.thresholds.items()
-            factors = [curve(output, logit(x), theirs[:, output] > x) for output, x in limits]
+            factors.append(curve(None, 0, np.abs(ours - theirs).max(1) <= self.margin))
         return Curves(activation=activation, factors=tuple(factors))
 
 

@@ -7,37 +7,45 @@ from typing import Any
 import numpy as np
 
 from offramp.data.labels import names_of
-from offramp.runtime.encoder_pipeline import result_of
-from offramp.runtime.engine import Array
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.encoder.pipeline import result_of
+from offramp.runtime.encoder.tracker import Outcome
 from offramp.runtime.errors import OutputError
-from offramp.runtime.losses import Loss
-from offramp.runtime.tasks import Item, Task
-from offramp.runtime.tracker import Outcome
+from offramp.runtime.losses.table import Loss
+from offramp.runtime.tasks import TASKS, Item, Task
 
 
 class Judge:
     def __init__(
         self, task: Task, loss: Loss, items: Sequence[Item], original: Sequence[Outcome]
     ) -> None:
-        self.items, self.original, self._task, self._loss = items, original, task, loss
+        self.items, self.original, self._task, self.measure = items, original, task, loss
         self.results = [self.result(index, outcome) for index, outcome in enumerate(original)]
 
     def result(self, index: int, outcome: Outcome) -> Any:
-        """None where an output is not finite."""
+        """Gives an input's result, or None where an output is not finite."""
         try:
             return result_of(self._task, self.items[index], outcome, "")
         except OutputError:
             return None
 
-    def loss(self, index: int, outcome: Outcome) -> float:
-        return self._loss(self.result(index, outcome), self.results[index])
-
     def losses(self, served: Sequence[Outcome]) -> Array:
-        return np.array([self.loss(index, outcome) for index, outcome in enumerate(served)])
+        return np.array(
+            [self.measure(self.result(n, x), self.results[n]) for n, x in enumerate(served)]
+        )
+
+
+def differs(task: str, found: Array, wanted: Array, margin: float = 0.0) -> Array:
+    """Says whether the answers differ, for scores [..., labels]."""
+    if TASKS[task].objective == "regression":
+        return np.asarray(np.abs(found - wanted)[..., 0] > margin)
+    if TASKS[task].objective == "sigmoid":
+        return np.asarray(((found > 0.5) != (wanted > 0.5)).any(-1))
+    return np.asarray(found.argmax(-1) != wanted.argmax(-1))
 
 
 def answers_of(task: Task, results: Sequence[Any]) -> Array:
-    """[inputs, names], to set against `gold_scores`. NaN where an output was not finite."""
+    """Gives answers [inputs, names] to set against `gold_scores`, with NaN for a failure."""
     names = names_of(task.labels)
 
     def answer(result: Any) -> list[float]:
@@ -52,12 +60,12 @@ def answers_of(task: Task, results: Sequence[Any]) -> Array:
 
 
 def logits_of(outcomes: Sequence[Outcome]) -> Array:
-    """[inputs, labels], for a task whose input is one row with one answer."""
+    """Stacks the logits as [inputs, labels], for a task whose input is one row."""
     return np.array([outcome.logits[0] for outcome in outcomes], np.float32)
 
 
 def depths_of(outcomes: Sequence[Outcome]) -> Array:
-    """[rows]"""
+    """Lists the exit layer of every row of every input."""
     return np.array([depth for outcome in outcomes for depth in outcome.depths])
 
 

@@ -4,17 +4,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from offramp.runtime.engine import Array
-from offramp.runtime.generation.distances import Distance
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.certificate import Certificate
 from offramp.runtime.generation.prompts import Prompter
-from offramp.runtime.generation.writing import Decoded
+from offramp.runtime.generation.sequence import Decoded
+from offramp.runtime.losses.custom import Given
+from offramp.runtime.losses.distances import DEFAULT, Distance, distance_named
+from offramp.runtime.losses.table import certified_name
+
+
+def certified_distance(certificate: Certificate, given: Given) -> Distance:
+    return distance_named(given or certified_name("generation", certificate) or DEFAULT)
 
 
 def texts_of(prompter: Prompter, decoded: Sequence[Decoded]) -> list[str | None]:
     return [None if row.failed else prompter.decode(row.tokens) for row in decoded]
 
 
-class Judge:
+class TextJudge:
     """Compares served texts with the original's. With `references`, the loss is the added risk."""
 
     def __init__(

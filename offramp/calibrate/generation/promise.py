@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
+from offramp.calibrate.certificate.words import covered_inputs, percent
+from offramp.calibrate.generation.workbench import GeneratorWorkbench
 from offramp.calibrate.plan import ORIGINAL
-from offramp.calibrate.promise import covered_inputs, percent
 from offramp.calibrate.settings import Settings
-from offramp.calibrate.trials import Served
+from offramp.calibrate.trials import NO_HEADS, Served
 from offramp.data.splits import Splits
-from offramp.runtime.generation.distances import Distance
+from offramp.runtime.generation.rules import is_unfinished
 from offramp.runtime.generation.schema import GeneratorInfo
-from offramp.runtime.generation.writing import Decoded
+from offramp.runtime.generation.sequence import Decoded
+from offramp.runtime.losses.distances import Distance
 
 WARN_UNFINISHED = 0.05
 
@@ -29,17 +31,14 @@ def promise(info: GeneratorInfo, settings: Settings, distance: Distance, splits:
 
 
 def notes(
-    info: GeneratorInfo, settings: Settings, served: Served, originals: Sequence[Decoded]
+    bench: GeneratorWorkbench, served: Served, originals: Sequence[Decoded]
 ) -> tuple[str, ...]:
-    found = []
-    plan = served.plan
-    could_exit = (plan.beams or info.num_beams) == 1 and "exits" not in settings.without
+    found, info, plan = [], bench.info, served.plan
+    could_exit = bench.is_greedy(plan) and "exits" not in bench.settings.without
     if plan != ORIGINAL and not plan.exits and could_exit:
-        why = (
-            "none that saves time passed the test"
-            if served.exits_tried
-            else "none saves time at a loss that the calibration rows could certify"
-        )
+        why = "none saves time at a loss that the calibration rows could certify"
+        why = "none that saves time passed the test" if served.exits_tried else why
+        why = why if bench.heads["fp32"] else NO_HEADS
         found.append(f"exits are off, since {why}; every token runs all layers")
     if info.ignored:
         ignored = ", ".join(info.ignored)
@@ -49,8 +48,8 @@ def notes(
             "on this machine a text can change with its batch, so only batch size 1 is covered; "
             "the one batching that was tried passed too"
         )
-    stops = info.rules.eos_token_id
-    unfinished = sum(row.tokens[-1] not in stops for row in originals) / len(originals)
+    cut = (is_unfinished(info.rules, row.tokens, info.max_new_tokens) for row in originals)
+    unfinished = sum(cut) / len(originals)
     if unfinished > WARN_UNFINISHED:
         found.append(
             f"{unfinished:.0%} of the original's texts were cut at {info.max_new_tokens} tokens; "

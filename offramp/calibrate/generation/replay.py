@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offramp.calibrate.generation.timing import Costs
-from offramp.calibrate.generation.workbench import BATCH_SIZE, Workbench
+from offramp.calibrate.generation.timing import TokenCosts
+from offramp.calibrate.generation.workbench import BATCH_SIZE, GeneratorWorkbench
 from offramp.calibrate.plan import Plan
-from offramp.progress import bar
-from offramp.runtime.engine import Array
-from offramp.runtime.generation.decay import decayed
+from offramp.progress import Bar
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.encoder.exit_loop import NEVER, leaves
+from offramp.runtime.generation.passes import decayed
 from offramp.runtime.generation.schema import MEASURES, GeneratorInfo
-from offramp.runtime.loop import NEVER, leaves
-from offramp.runtime.tokenizer import Tokens
+from offramp.runtime.inputs.tokenizer import Tokens
 
 # CALM's grid, with finer steps at the top, where a tolerance of a few percent is decided.
 THRESHOLDS = (0.999, 0.997, 0.99, 0.98, 0.97, *(step / 20 for step in range(19, 0, -1)))
@@ -45,16 +45,18 @@ class Option(NamedTuple):
     plan: Plan
 
 
-def record(bench: Workbench, base: Plan, depths: tuple[int, ...], rows: Sequence[Tokens]) -> Trace:
+def record(
+    bench: GeneratorWorkbench, base: Plan, depths: tuple[int, ...], rows: Sequence[Tokens]
+) -> Trace:
     every = base.with_exits(dict.fromkeys(depths, NEVER), "softmax")
     decoder = bench.load(bench.policy(every, MEASURES), remember=True)
     found: dict[str, list[Array]] = {name: [] for name in (*MEASURES, "wrong")}
     lengths, owners, generated = np.zeros(len(rows), int), [], []
-    with bar("Reading every exit on the tune rows", len(rows)) as progress:
+    with Bar("Reading every exit on the tune rows", len(rows)) as progress:
         for positions, step in decoder.walk(
             rows, BATCH_SIZE, bench.info.max_new_tokens, progress.update
         ):
-            going = [positions[seat] for seat in step.choices]
+            going = [positions[slot] for slot in step.choices]
             if step.outputs:
                 *exits, last = step.outputs
                 for name in MEASURES:
@@ -71,7 +73,7 @@ def record(bench: Workbench, base: Plan, depths: tuple[int, ...], rows: Sequence
 
 
 def frontier(options: Iterable[Option]) -> list[Option]:
-    """Safest first, and each faster than all before it."""
+    """Keeps each option that is faster than all safer ones, the safest first."""
     kept: list[Option] = []
     for option in sorted(options, key=lambda option: (option.harm, option.time)):
         if not kept or option.time < kept[-1].time:
@@ -84,7 +86,7 @@ def options(
     base: Plan,
     measure: str,
     decays: Sequence[float | None],
-    costs: Costs,
+    costs: TokenCosts,
     info: GeneratorInfo,
 ) -> Iterator[Option]:
     layers, most = info.num_layers, info.max_new_tokens

@@ -1,31 +1,29 @@
 """A generator's trials. Every plan is really decoded, since an exit changes the later tokens."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
 
-from offramp.calibrate.generation import replay
-from offramp.calibrate.generation.estimate import announce
-from offramp.calibrate.generation.losses import Judge
+from offramp.calibrate.generation.losses import TextJudge
 from offramp.calibrate.generation.promise import notes, promise
-from offramp.calibrate.generation.timing import Costs, Stopwatch
-from offramp.calibrate.generation.workbench import Workbench
+from offramp.calibrate.generation.timing import Stopwatch, announce
+from offramp.calibrate.generation.workbench import GeneratorWorkbench
+from offramp.calibrate.guarantee.sample import Sample
 from offramp.calibrate.plan import ORIGINAL, Estimate, Plan
-from offramp.calibrate.sample import Sample
+from offramp.calibrate.settings import Settings
 from offramp.calibrate.trials import Run, Served, Trials
 from offramp.data.labels import references_of
 from offramp.data.rows import Row
 from offramp.data.splits import Splits
 from offramp.progress import say
-from offramp.runtime.engine import Array
-from offramp.runtime.generation.distances import DEFAULT, Distance, distance_named
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.files import GeneratorBundle
 from offramp.runtime.generation.schema import Gains, GenerationCertificate
-from offramp.runtime.generation.writing import Decoded
-from offramp.runtime.schema import UNPRUNED
+from offramp.runtime.generation.sequence import Decoded
+from offramp.runtime.losses.distances import DEFAULT, Distance, distance_named
 
 RUN_ALONE = 8  # of the calibration rows, to show that batching changes nothing
 LEAST_PART = 200  # rows between two looks at a test; fewer would make batches of unlike lengths
@@ -33,31 +31,37 @@ LEAST_PART = 200  # rows between two looks at a test; fewer would make batches o
 
 class GeneratorTrials(Trials):
     least_gain = 1.03
+    nothing_tried = (
+        "nothing faster than the full model stayed within the tolerance on the tune rows"
+    )
 
     def __init__(
-        self, bench: Workbench, rows: Sequence[Row], name: str, distance: Distance
+        self, bench: GeneratorWorkbench, rows: Sequence[Row], name: str, distance: Distance
     ) -> None:
-        tokens = [bench.prompter.encode(row.input, row.where) for row in rows]
-        super().__init__(bench.settings, tokens, replays=False)
+        super().__init__(bench.settings, bench.encode(rows), replays=False)
         self.bench, self._name, self._distance = bench, name, distance
         self._originals: list[Decoded] = []  # of as many rows as have been needed
         self._texts: list[str | None] = []
         by_risk = bench.settings.consistency == "risk"
         references = [references_of(row) for row in rows] if by_risk else None
-        self.judge = Judge(distance, self._texts, references)
+        self.judge = TextJudge(distance, self._texts, references)
         self._runs: dict[Plan, Run] = {}
-        self._heads: dict[Plan, tuple[replay.Trace, Costs]] = {}
 
     @classmethod
-    def of_splits(cls, bench: Workbench, splits: Splits) -> tuple[Self, Self]:
-        """On the tune rows, and on the calibration rows. It says how long they will take."""
-        distance = distance_named(bench.settings.distance or DEFAULT)
+    def of_splits(
+        cls, bundle: GeneratorBundle, settings: Settings, splits: Splits
+    ) -> tuple[Self, Self, Splits]:
+        """Makes both trials, and says from the original's speed how long the rest will take."""
+        bench, distance = (
+            GeneratorWorkbench(bundle, settings),
+            distance_named(settings.distance or DEFAULT),
+        )
         test = cls(bench, splits.calibration_rows, "the calibration rows", distance)
         tune, began = cls(bench, splits.tune, "the tune rows", distance), perf_counter()
         tune.originals()
         if bench.backend.on_host:  # the original's time says nothing about a GPU's
             announce((perf_counter() - began) / len(splits.tune), splits)
-        return tune, test
+        return tune, test, splits
 
     def originals(self, count: int | None = None) -> list[Decoded]:
         """What the original makes of the first rows, or of all."""
@@ -70,14 +74,6 @@ class GeneratorTrials(Trials):
     @cached_property
     def stopwatch(self) -> Stopwatch:
         return Stopwatch(self.bench, self.items, self.originals())
-
-    def heads(self, base: Plan) -> tuple[replay.Trace, Costs]:
-        """What every exit head says with that plan, and what layers and heads cost."""
-        if base not in self._heads:
-            depths = tuple(self.bench.heads["fp32"])
-            trace = replay.record(self.bench, base, depths, self.items)
-            self._heads[base] = trace, self.stopwatch.costs(base, depths)
-        return self._heads[base]
 
     def clock(self, plans: Sequence[Plan], step: str) -> dict[Plan, float]:
         return self.stopwatch.times(plans, step)
@@ -118,7 +114,7 @@ class GeneratorTrials(Trials):
         return self._runs[plan]
 
     def _decoded(self, plan: Plan, part: slice, step: str) -> tuple[list[Decoded], Array]:
-        """Those rows, with their losses. On a GPU, each has its worst over the batch buckets."""
+        """Decodes those rows. On a GPU, each one's loss is its worst over the batch buckets."""
         bench, rows, originals = self.bench, self.items[part], self.originals(part.stop)[part]
         worst = np.zeros(len(rows))
         if plan == ORIGINAL and bench.backend.checked_at_export:
@@ -136,25 +132,20 @@ class GeneratorTrials(Trials):
     def certificate(
         self, served: Served, sample: Sample, splits: Splits, **shared: Any
     ) -> GenerationCertificate:
-        settings, info, ms = self.settings, self.bench.info, served.ms
-        run, base = served.run, replace(served.plan.without_exits.without_drafts, beams=None)
-        unscreened, tokens = replace(base, screen=False), len(served.run.depths)
+        settings, info = self.settings, self.bench.info
+        run, tokens, gains = served.run, len(served.run.depths), shared["speed"].gains
         return GenerationCertificate(
             promise=promise(info, settings, self._distance, splits),
             loss=self._distance.name,
             consistency="risk" if settings.consistency == "risk" else "textual",
             margin=None,
-            gains=Gains(
-                precision=ms[ORIGINAL] / ms[replace(unscreened, weights=UNPRUNED)],
-                screen=ms[unscreened] / ms[base],
-                exits=ms[served.plan.without_exits] / ms[served.plan],
-            ),
+            gains=Gains(**{name: gains.get(name, 1.0) for name in Gains.model_fields}),
             tokens_a_pass=tokens / (tokens - run.accepted) if run.drafted else None,
             accepted_share=run.accepted / run.drafted if run.drafted else None,
             settings={"max_length": info.tokenization.max_length}
             | {"max_new_tokens": info.max_new_tokens}
             | ({"batch_size": 1} if run.batch_dependent else {}),
-            notes=notes(info, settings, served, self._originals) + shared.pop("notes"),
+            notes=notes(self.bench, served, self._originals) + shared.pop("notes"),
             **shared,
         )
 

@@ -10,50 +10,35 @@ from offramp import store
 from offramp.calibrate.generation.losses import texts_of
 from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.settings import Settings
-from offramp.graphs.generation.spec import Exits, GeneratorSpec
-from offramp.graphs.generation.vocabulary import Choosing
+from offramp.data.rows import Row
+from offramp.graphs.generation.layout import Choosing
 from offramp.graphs.lowerings import generator_graphs, stored
-from offramp.progress import bar
-from offramp.runtime.backends import BACKENDS, CPU, Backend
-from offramp.runtime.bundle import GeneratorBundle
-from offramp.runtime.engine import Array, BindableEngine, Binding
-from offramp.runtime.generation.loop import Decoder
+from offramp.graphs.spec import GeneratorSpec, TokenExits
+from offramp.progress import Bar
+from offramp.runtime.backends.engine import Array, BindableEngine, Binding
+from offramp.runtime.backends.hardware import thread_count
+from offramp.runtime.backends.table import BACKENDS, CPU, Backend
+from offramp.runtime.bundle.files import GeneratorBundle
+from offramp.runtime.bundle.schema import PACKED, Stage
+from offramp.runtime.generation.decoding_loop import Decoder
 from offramp.runtime.generation.pipeline import DecoderPipeline, prompter_of
 from offramp.runtime.generation.prompts import Prompter
-from offramp.runtime.generation.schema import DecodingPolicy, Drafts, GeneratorInfo
-from offramp.runtime.generation.writing import Decoded
-from offramp.runtime.loop import NEVER
-from offramp.runtime.pipelines import thread_count
-from offramp.runtime.schema import PACKED, UNPRUNED, Stage
-from offramp.runtime.tokenizer import Tokens
+from offramp.runtime.generation.schema import DecodingPolicy
+from offramp.runtime.generation.sequence import Decoded
+from offramp.runtime.inputs.tokenizer import Tokens
 
 BATCH_SIZE = 32
 REMEMBERED_BYTES = 1 << 30
 
 
-def plan_of(policy: DecodingPolicy, info: GeneratorInfo) -> Plan:
-    exits = {stage.depth: stage.threshold for stage in policy.stages if stage.threshold is not None}
-    drafts = policy.drafts or Drafts()
-    base = Plan(
-        policy.precision,
-        encoder_precision=policy.encoder_precision or "fp32",
-        weights=policy.weights,
-        screen=policy.screen,
-        beams=policy.beams if policy.beams < info.num_beams else None,
-        copied=drafts.copied,
-        drafter=None if drafts.confidence is None else (policy.stages[0].depth, drafts.confidence),
-    )
-    return base if policy.drafts else base.with_exits(exits, policy.measure, policy.decay)
-
-
-class Workbench:
+class GeneratorWorkbench:
     def __init__(self, bundle: GeneratorBundle, settings: Settings) -> None:
         self.bundle, self.settings, self.info = bundle, settings, bundle.info
         self.backend, self.threads = BACKENDS[settings.backend], thread_count(settings.threads)
         self.reference = bundle.reference_for(settings.backend, self.backend.lowering)
         self.prompter: Prompter = prompter_of(bundle)
         self.specs = {k: bundle.read(n, GeneratorSpec) for k, n in bundle.manifest.specs.items()}
-        self.heads = bundle.read(self.info.heads, Exits).by_precision
+        self.heads = bundle.read(self.info.heads, TokenExits).by_precision
         self._engines: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._memories: dict[tuple[str, bytes, bytes], dict[str, Array]] = {}
 
@@ -66,53 +51,39 @@ class Workbench:
         with self.bundle.using_specs():
             return self._written(plan, measures, layered)
 
-    def levels(self, precision: str) -> list[str]:
-        """The pruned decoders that can run in it."""
-        names = (name.partition(".") for name in self.specs if name.startswith("pruned-"))
-        return [level for level, _, own in names if own == precision]
-
     def is_greedy(self, plan: Plan) -> bool:
-        return (plan.beams or self.info.num_beams) == 1
+        return bool(plan.value("beams", self.info.num_beams) == 1)
 
     def _written(self, plan: Plan, measures: Collection[str], layered: bool) -> DecodingPolicy:
-        info, precision, beams = self.info, plan.precision, plan.beams or self.info.num_beams
-        spec = self._spec(plan, precision)
-        graphs = generator_graphs(self.backend.lowering, precision, info)
-        search = info.beams.model_copy(update={"num_beams": beams}) if info.beams else None
-        how = Choosing(info.rules, plan.screen, search if beams > 1 else None)
-        heads = (plan.drafter[0],) if plan.drafter else plan.depths
-        wanted = {"classifier" if plan.drafter else plan.measure or "", *measures}
-
-        stages, cuts = [], range(1, info.num_layers) if layered else heads
+        """The settings fill in the policy first, and its fields then say which graphs it needs."""
+        info, precision, lowering = self.info, plan.precision, self.backend.lowering
+        fields: dict[str, Any] = {"precision": precision, "ragged": lowering == PACKED}
+        policy = plan.stored_in(self.reference.model_copy(update=fields), self)
+        spec, graphs = self._spec(plan, precision), generator_graphs(lowering, precision, info)
+        search = info.beams and info.beams.model_copy(update={"num_beams": policy.beams})
+        how = Choosing(info.rules, policy.screen, search if policy.beams > 1 else None)
+        wanted = {plan.measure or "", *measures}
+        stages, cuts = [], range(1, info.num_layers) if layered else plan.depths
         for done, depth in pairwise([0, *cuts, info.num_layers]):
-            head = self.heads[stored(precision)][depth] if depth in heads else None
+            head = self.heads[stored(precision)][depth] if depth in plan.depths else None
             if cuts or layered:
                 graph = graphs.stage_graph(spec, done, depth, head, wanted if head else ())
             else:
                 graph = graphs.whole_graph(spec, how)
             file = self._put(f"stage_{done + 1:02}-{depth:02}.{precision}", graph)
-            threshold = NEVER if plan.drafter and head else plan.thresholds.get(depth)
-            stages.append(Stage(graph=file, depth=depth, threshold=threshold))
-        fields: dict[str, Any] = {"stages": tuple(stages), "precision": precision, "beams": beams}
-        fields |= {
-            "weights": plan.weights,
-            "screen": plan.screen,
-            "ragged": self.backend.lowering == PACKED,
-        }
+            stages.append(Stage(graph=file, depth=depth, threshold=plan.thresholds.get(depth)))
+        fields = {"stages": tuple(stages)} | self._source_graphs(plan, policy.encoder_precision)
         if cuts or layered:
             graph = graphs.vocabulary_graph(spec, how, plan.measure == "softmax")
             fields |= {"measure": plan.measure, "decay": plan.decay}
             fields["vocabulary"] = self._put("vocabulary", graph)
-        if plan != plan.without_drafts:
-            confidence = plan.drafter[1] if plan.drafter else None
-            fields["drafts"] = Drafts(copied=plan.copied, confidence=confidence)
-        return self.reference.model_copy(update=fields | self._source_graphs(plan))
+        return policy.model_copy(update=fields)
 
-    def _source_graphs(self, plan: Plan) -> dict[str, str]:
+    def _source_graphs(self, plan: Plan, of_encoder: str | None) -> dict[str, Any]:
         """The fields of a policy for an encoder-decoder's work on its input."""
-        lowering, of_encoder = self.backend.lowering, plan.encoder_precision
-        if (encoder := self.specs[stored(of_encoder)].encoder) is None:
+        if of_encoder is None or self.reference.encoder is None:
             return {}
+        lowering, encoder = self.backend.lowering, self.specs[stored(of_encoder)].encoder
         # Cross-attention's keys are made for many tokens at once, as the encoder's states are.
         of_keys = of_encoder if of_encoder == "int8-rows" else plan.precision
         decoder = self._spec(plan, of_keys).decoder
@@ -121,14 +92,11 @@ class Workbench:
         if of_encoder != "fp32":
             graph = generator_graphs(lowering, of_encoder, self.info).encoder_graph(encoder)
             fields["encoder"] = self._put(f"encoder.{of_encoder}", graph)
-            fields["encoder_precision"] = of_encoder
         return fields
 
     def _spec(self, plan: Plan, precision: str) -> GeneratorSpec:
         """A fine-tuned decoder is only worth its drift where its heads are read."""
-        if plan.weights != UNPRUNED:
-            return self.specs[f"{plan.weights}.{precision}"]
-        tuned = self.info.finetuned and bool(plan.exits or plan.drafter)
+        tuned = self.info.finetuned and bool(plan.exits)
         return self.specs["finetuned." * tuned + stored(precision)]
 
     def _put(self, stem: str, graph: bytes) -> str:
@@ -152,17 +120,20 @@ class Workbench:
     def pipeline(self, policy: DecodingPolicy) -> DecoderPipeline:
         return DecoderPipeline(self.prompter, self.load(policy))
 
+    def encode(self, rows: Sequence[Row]) -> list[Tokens]:
+        return [self.prompter.encode(row.input, row.where) for row in rows]
+
     def original(self, rows: Sequence[Tokens], step: str) -> list[Decoded]:
-        """Always from the CPU's reference, which is the one that export checked."""
+        """Runs the CPU's reference on any backend, since that is the one that export checked."""
         decoder = self.load(self.bundle.reference, remember=True, backend=CPU)
-        with bar(step, len(rows)) as progress:
+        with Bar(step, len(rows)) as progress:
             return decoder.run(rows, BATCH_SIZE, self.info.max_new_tokens, progress.update)
 
     def decode(
         self, plan: Plan, rows: Sequence[Tokens], step: str, batch_size: int = BATCH_SIZE
     ) -> list[Decoded]:
         decoder = self.load(self.policy(plan), remember=True)
-        with bar(f"{step}: {plan}", len(rows)) as progress:
+        with Bar(f"{step}: {plan}", len(rows)) as progress:
             return decoder.run(rows, batch_size, self.info.max_new_tokens, progress.update)
 
     def in_each_size(
@@ -172,7 +143,7 @@ class Workbench:
         decoder, most = self.load(self.policy(plan), remember=True), self.info.max_new_tokens
         top = self.reference.most_rows or BATCH_SIZE
         sizes = [size for size in self.backend.row_buckets if size <= top] or [BATCH_SIZE]
-        with bar(f"{step}: {plan}", len(sizes) * len(rows)) as progress:
+        with Bar(f"{step}: {plan}", len(sizes) * len(rows)) as progress:
             for size in sizes:
                 yield decoder.run(rows, size, most, progress.update, least_rows=size)
 

@@ -42,7 +42,7 @@ def map_mpnet(model: Any, m: Mapper) -> EncoderSpec:
 
     def layer(block: Any) -> Layer:
         a, norm = block.attention.attn, block.attention.LayerNorm
-        return bert_layer(m, model.config, block, (a.q, a.k, a.v, a.o), norm, positions)
+        return bert_layer(m, model.config, block, (a.q, a.k, a.v, a.o), norm, positions=positions)
 
     return m.encoder(
         model,
@@ -95,16 +95,11 @@ def map_albert(model: Any, m: Mapper) -> EncoderSpec:
 
 
 def bert_layer(
-    m: Mapper,
-    config: Any,
-    block: Any,
-    maps: Sequence[Any],
-    norm: Any,
-    positions: Positions | None = None,
+    m: Mapper, config: Any, block: Any, maps: Sequence[Any], norm: Any, **fields: Any
 ) -> Layer:
-    """`maps` and `norm` are the attention's."""
+    """`maps`, `norm` and `fields` are the attention's."""
     return Layer(
-        attention=m.attention(config.num_attention_heads, *maps, positions=positions),
+        attention=m.attention(config.num_attention_heads, *maps, **fields),
         attention_norm=m.norm(norm),
         mlp=m.mlp(block.intermediate.dense, config.hidden_act, block.output.dense),
         mlp_norm=m.norm(block.output.LayerNorm),

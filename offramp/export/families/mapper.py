@@ -6,22 +6,21 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from offramp.export.stacked import DENSE_ACTIVATIONS, Stacked
+from offramp.export.encoder.stacked import DENSE_ACTIVATIONS, Stacked
 from offramp.graphs.spec import (
     Attention,
     Dense,
-    Embedding,
     EncoderSpec,
+    InputEmbedding,
     Layer,
     Linear,
     Mlp,
     Modules,
     Norm,
-    Positions,
     Weight,
 )
 from offramp.graphs.weights import WeightStore
-from offramp.runtime.errors import OfframpError
+from offramp.runtime.errors import OfframpError, look_up
 
 # transformers' names, to the spec's.
 ACTIVATIONS = {
@@ -52,10 +51,29 @@ OPTIONS: dict[str, tuple[object, ...]] = {
     "inner_group_num": (1,),
     "quantization_config": (None,),
 }
+# transformers 4 read `position_embedding_type` in these families and in ALBERT. Version 5 does not,
+# and so runs a checkpoint that sets it otherwise than it was trained.
+_OF_BERT = ("hidden_act", "is_decoder", "add_cross_attention", "position_embedding_type")
+# The options that each family's code reads. A config may carry others, which change nothing.
+READ: dict[str, tuple[str, ...]] = {
+    "albert": ("hidden_act", "inner_group_num", "position_embedding_type"),
+    "bert": _OF_BERT,
+    "deberta-v2": ("hidden_act", "pooler_hidden_act", "conv_act"),
+    "deit": ("hidden_act", "num_channels"),
+    "distilbert": ("activation",),
+    "electra": _OF_BERT,
+    "modernbert": ("hidden_activation", "classifier_activation", "classifier_pooling"),
+    "mpnet": ("hidden_act",),
+    "roberta": _OF_BERT,
+    "vit": ("hidden_act", "num_channels"),
+    "xlm-roberta": _OF_BERT,
+}
 
 
 def check_options(config: Any) -> None:
-    found = {name: getattr(config, name, accepted[0]) for name, accepted in OPTIONS.items()}
+    """A family that `READ` does not list is taken to read every option."""
+    read = (*READ.get(config.model_type, OPTIONS), "quantization_config")
+    found = {name: getattr(config, name, OPTIONS[name][0]) for name in read}
     refused = [
         f"{name}={value!r} (supported: {', '.join(map(str, OPTIONS[name]))})"
         for name, value in found.items()
@@ -66,54 +84,79 @@ def check_options(config: Any) -> None:
 
 
 class Mapper:
-    """Copies torch modules into a weight store."""
+    """Copies torch modules into a weight store.
 
-    def __init__(self, store: WeightStore, processor: Any = None) -> None:
-        self._store, self.processor = store, processor  # of an image model
+    With `joined`, as for a generator, the maps that read one input lie side by side as one.
+    Otherwise they stay apart and all have a bias, which int8 and pruning then refit.
+    """
+
+    def __init__(
+        self, store: WeightStore, processor: Any = None, max_length: int = 0, joined: bool = False
+    ) -> None:
+        self.store, self.processor = store, processor  # of an image model
+        self._max_length, self._joined = max_length, joined
+        self.readers: dict[Linear, Any] = {}  # a module that has the same input as the map
+
+    def longest(self, config: Any) -> int:
+        """Returns the number of tokens for which rotary or relative positions are tabulated."""
+        return max(self._max_length, int(config.max_position_embeddings))
 
     def array(self, tensor: Any) -> Weight:
-        return self._store.add(tensor.detach().numpy())
+        return self.store.add(tensor.detach().numpy())
 
     def affine(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """From torch's layout, [outputs, inputs]."""
-        return Linear(weight=self.array(weight.T), bias=self._bias(bias, len(weight)))
+        """Stores a map from torch's layout, [outputs, inputs]."""
+        bias = torch.zeros(len(weight)) if bias is None and not self._joined else bias
+        return Linear(weight=self.array(weight.T), bias=None if bias is None else self.array(bias))
 
-    def linear(self, module: nn.Linear) -> Linear:
-        return self.affine(module.weight, module.bias)
+    def linear(self, *modules: Any) -> Linear:
+        """Stores maps of one input side by side. GPT-2's Conv1D is [inputs, outputs] already."""
+        weight = torch.cat([x.weight if isinstance(x, nn.Linear) else x.weight.T for x in modules])
+        bias = None if modules[0].bias is None else torch.cat([x.bias for x in modules])
+        self.readers[found := self.affine(weight, bias)] = modules[0]
+        return found
 
     def parts(self, module: Any, count: int) -> list[Linear]:
-        """Of several maps that are stored as one."""
+        """Splits a module that holds several maps as one."""
         biases = [None] * count if module.bias is None else module.bias.chunk(count)
         return list(map(self.affine, module.weight.chunk(count), biases))
 
-    def norm(self, module: nn.LayerNorm) -> Norm:
-        weight = self.array(module.weight)
-        return Norm(weight=weight, bias=self._bias(module.bias, *weight.shape), epsilon=module.eps)
+    def norm(self, module: Any, scale: float = 1.0) -> Norm:
+        weight = self.array(module.weight * scale)
+        if not isinstance(module, nn.LayerNorm):
+            return Norm(weight=weight, bias=None, epsilon=module.variance_epsilon)
+        bias = torch.zeros(weight.shape) if module.bias is None else module.bias
+        return Norm(weight=weight, bias=self.array(bias), epsilon=module.eps)
 
-    def _bias(self, bias: Tensor | None, size: int) -> Weight:
-        return self.array(torch.zeros(size) if bias is None else bias)
-
-    def mlp(self, up: nn.Linear, activation: str, down: nn.Linear) -> Mlp:
-        return Mlp(up=self.linear(up), activation=ACTIVATIONS[activation], down=self.linear(down))
+    def mlp(self, up: Any, activation: str, down: Any, gate: Any = None, **fields: Any) -> Mlp:
+        joined = self._joined and gate is not None
+        return Mlp(
+            up=self.linear(up, gate) if joined else self.linear(up),
+            activation=look_up(ACTIVATIONS, activation, "activation"),
+            down=self.linear(down),
+            gate=None if joined or gate is None else self.linear(gate),
+            joined_gate=joined,
+            **fields,
+        )
 
     def attention(
-        self, num_heads: int, *modules: nn.Linear, positions: Positions | None = None
+        self, num_heads: int, *modules: Any, cross: bool = False, **fields: Any
     ) -> Attention:
-        query, key, value, output = map(self.linear, modules)
+        """`modules` make the queries, the keys and the values, and then the output."""
+        *inputs, output = modules
+        groups = [[module] for module in inputs]
+        if self._joined:
+            groups = [inputs[:1], inputs[1:]] if cross else [inputs]
+        projections = tuple(self.linear(*group) for group in groups)
         return Attention(
-            query=query,
-            key=key,
-            value=value,
-            output=output,
-            num_heads=num_heads,
-            positions=positions,
+            projections=projections, output=self.linear(output), num_heads=num_heads, **fields
         )
 
     def embedding(
         self, module: Any, padding_id: int | None = None, projection: nn.Linear | None = None
-    ) -> Embedding:
+    ) -> InputEmbedding:
         types = getattr(module, "token_type_embeddings", None)
-        return Embedding(
+        return InputEmbedding(
             words=self.array(module.word_embeddings.weight),
             positions=self.array(module.position_embeddings.weight),
             types=None if types is None else self.array(types.weight),
@@ -125,7 +168,7 @@ class Mapper:
     def encoder(
         self,
         model: Any,
-        embedding: Embedding,
+        embedding: InputEmbedding,
         layers: Iterable[Layer],
         of_sequences: Callable[[], Mlp],
     ) -> EncoderSpec:
@@ -156,7 +199,7 @@ class Mapper:
 
 
 def last_map(model: Any) -> Any:
-    """Of a model that answers for each token, or None."""
+    """Gives the last map of a model that answers for each token, or None."""
     if type(model).__name__.endswith(("ForTokenClassification", "ForQuestionAnswering")):
         return getattr(model, "qa_outputs", None) or model.classifier
     return None

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from offramp.export.encoder.stacked import Stacked
 from offramp.export.families.mapper import ACTIVATIONS, Mapper, last_map
-from offramp.export.stacked import Stacked
-from offramp.graphs.spec import Attention, Embedding, EncoderSpec, Layer, Mlp, Positions
+from offramp.graphs.spec import Attention, EncoderSpec, InputEmbedding, Layer, Mlp, Positions
 from offramp.runtime.errors import OfframpError
 
 
@@ -18,7 +18,7 @@ def map_modernbert(model: Any, m: Mapper) -> EncoderSpec:
             raise OfframpError(
                 f"unsupported modernbert options: rope_type={rope!r} (supported: default)"
             )
-        places = torch.arange(config.max_position_embeddings)[None]
+        places = torch.arange(m.longest(config))[None]
         (cosines,), (sines,) = body.rotary_emb(torch.zeros(1), places, kind)
         sines[:, : sines.shape[1] // 2] *= -1
         window = config.sliding_window if kind == "sliding_attention" else None
@@ -27,13 +27,11 @@ def map_modernbert(model: Any, m: Mapper) -> EncoderSpec:
     by_kind = {kind: positions(kind) for kind in dict.fromkeys(config.layer_types)}
 
     def layer(block: Any, kind: str) -> Layer:
-        (query, key, value), (up, gate) = m.parts(block.attn.Wqkv, 3), m.parts(block.mlp.Wi, 2)
+        projections, (up, gate) = tuple(m.parts(block.attn.Wqkv, 3)), m.parts(block.mlp.Wi, 2)
         activation = ACTIVATIONS[config.hidden_activation]
         return Layer(
             attention=Attention(
-                query=query,
-                key=key,
-                value=value,
+                projections=projections,
                 output=m.linear(block.attn.Wo),
                 num_heads=config.num_attention_heads,
                 positions=by_kind[kind],
@@ -44,14 +42,8 @@ def map_modernbert(model: Any, m: Mapper) -> EncoderSpec:
             norm_first=True,
         )
 
-    embedding = Embedding(
-        words=m.array(body.embeddings.tok_embeddings.weight),
-        positions=None,
-        types=None,
-        padding_id=None,
-        norm=m.norm(body.embeddings.norm),
-        projection=None,
-    )
+    words = m.array(body.embeddings.tok_embeddings.weight)
+    embedding = InputEmbedding(words=words, norm=m.norm(body.embeddings.norm))
     layers = tuple(map(layer, body.layers, config.layer_types))
     parts: dict[str, Any] = {"embedding": embedding, "layers": layers}
     parts["final_norm"] = m.norm(body.final_norm)

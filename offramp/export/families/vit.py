@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from offramp.export.families.mapper import Mapper
-from offramp.graphs.spec import Embedding, EncoderSpec, Layer
-from offramp.runtime.tokenizer import GREY
+from offramp.graphs.spec import EncoderSpec, InputEmbedding, Layer
+from offramp.runtime.inputs.tokenizer import GREY
 
 
 def map_vit(model: Any, m: Mapper) -> EncoderSpec:
@@ -38,7 +38,7 @@ def map_vit(model: Any, m: Mapper) -> EncoderSpec:
     )
 
 
-def _embedding(module: Any, m: Mapper) -> Embedding:
+def _embedding(module: Any, m: Mapper) -> InputEmbedding:
     """A graph gets (pixel - GREY) / GREY, and zeros for the leading tokens. So the processor's
     normalization goes into the weights, and all that is constant into the positions."""
     processor, conv = m.processor, module.patch_embeddings.projection
@@ -55,12 +55,7 @@ def _embedding(module: Any, m: Mapper) -> Embedding:
         if hasattr(module, name)
     ]
     constant = torch.cat([*leading, at_grey.expand(module.patch_embeddings.num_patches, -1)])
-    return Embedding(
-        words=None,
+    return InputEmbedding(
         positions=m.array(module.position_embeddings[0] + constant),
-        types=None,
-        padding_id=None,
-        norm=None,
-        projection=None,
         patches=m.affine((weight * GREY * slope).flatten(1), None),
     )

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from offramp.export.generation.examples import Examples
-from offramp.export.generation.families import Mapper
+from offramp.export.families import Mapper
+from offramp.export.generation.examples import TokenExamples
 from offramp.export.openmp import small_steps
-from offramp.graphs.generation.spec import Dense, Exit, Norm
-from offramp.progress import bar
+from offramp.graphs.spec import Linear, Norm, TokenExit
+from offramp.progress import Bar
 
 BATCH_SIZE = 512
 LEARNING_RATE = 1.5e-3
@@ -24,7 +24,7 @@ JUDGE_WIDTH = 64
 JUDGE_EPOCHS, JUDGE_STEPS = 4, 200
 
 
-class Teacher(nn.Module):
+class TokenTeacher(nn.Module):
     """Compares guessed features with the original's through the shared output embedding."""
 
     weight: Tensor
@@ -92,27 +92,25 @@ class Adapter(nn.Module):
         judged = self.judge(functional.dropout(inner, 0.2, self.training)).relu()
         return torch.squeeze(self.verdict(judged), 1)
 
-    def stored(self, m: Mapper) -> Exit:
-        def folded(module: nn.Linear, scale: Any = 1.0, shift: Any = 0.0) -> Dense:
+    def stored(self, m: Mapper) -> TokenExit:
+        def folded(module: nn.Linear, scale: Any = 1.0, shift: Any = 0.0) -> Linear:
             bias = module.bias - module.weight[:, : len(self.centre)] @ self.centre
-            return Dense(
-                inputs=module.in_features,
-                outputs=module.out_features,
+            return Linear(
                 weight=m.array(module.weight.T * scale),
                 bias=m.array(bias * scale + shift),
             )
 
-        return Exit(
+        return TokenExit(
             norm=Norm(weight=m.array(self.gain), bias=None, epsilon=1e-6),
             up=folded(self.up),
             features=folded(self.features, self.spread, self.mean),
             judge=folded(self.judge),
-            verdict=m.dense(self.verdict),
+            verdict=m.linear(self.verdict),
         )
 
 
 @small_steps()
-def train_adapters(examples: Examples, teacher: Teacher) -> dict[int, Adapter]:
+def train_adapters(examples: TokenExamples, teacher: TokenTeacher) -> dict[int, Adapter]:
     seen, features = examples.seen, examples.features
     first = slice(min(seen, RIDGE_TOKENS))
     adapters = {d: Adapter(x[first].float(), features[first]) for d, x in examples.states.items()}
@@ -121,7 +119,7 @@ def train_adapters(examples: Examples, teacher: Teacher) -> dict[int, Adapter]:
     steps = math.ceil(min(MOST_EPOCHS * seen, MOST_FLOPS / per_token) / BATCH_SIZE)
     parameters = [p for adapter in adapters.values() for p in adapter.parameters()]
     optimizer = torch.optim.AdamW(parameters, LEARNING_RATE, weight_decay=0.05, fused=True)
-    with bar("Training the adapters", steps, "step") as progress:
+    with Bar("Training the adapters", steps, "step") as progress:
         for _, batch in zip(descent(optimizer, steps), shuffled(seen, BATCH_SIZE), strict=False):
             guesses = (adapters[d](states[batch]) for d, states in examples.states.items())
             losses = teacher.losses(guesses, features[batch], examples.tokens[batch])
@@ -135,13 +133,13 @@ def train_classifiers(
     adapters: Mapping[int, Adapter],
     states: Mapping[int, Tensor],
     features: Tensor,
-    teacher: Teacher,
+    teacher: TokenTeacher,
 ) -> None:
     """Each learns whether its adapter names the last layer's token, on rows new to the adapter."""
     among = teacher.odds.topk(min(len(teacher.odds), 8192)).indices
     wanted = teacher.best(features, among)
     steps = max(JUDGE_STEPS, JUDGE_EPOCHS * len(features) // 256)
-    with bar("Training the exit classifiers", len(adapters), "exit") as progress:
+    with Bar("Training the exit classifiers", len(adapters), "exit") as progress:
         for depth, adapter in adapters.items():
             with torch.no_grad():
                 inner = adapter.inner(states[depth])
@@ -167,6 +165,6 @@ def descent(optimizer: torch.optim.Optimizer, steps: int) -> Iterator[None]:
 
 
 def shuffled(count: int, size: int) -> Iterator[Tensor]:
-    """Batches of indices, epoch after epoch."""
+    """Yields batches of indices, epoch after epoch."""
     while True:
         yield from torch.randperm(count).tensor_split(math.ceil(count / size))

@@ -4,22 +4,28 @@ from pathlib import Path
 from typing import Any
 
 from offramp import store
-from offramp.export.generation.families import GENERATORS, Mapper
-from offramp.graphs.generation.source import cross_graph, encoder_graph
-from offramp.graphs.generation.spec import GeneratorSpec
-from offramp.graphs.generation.stages import stage_graph, vocabulary_graph, whole_graph
-from offramp.graphs.generation.vocabulary import Choosing
+from offramp.export.families import GENERATORS, Mapper
+from offramp.graphs.generation.layout import Choosing
+from offramp.graphs.generation.stages import (
+    cross_graph,
+    encoder_graph,
+    stage_graph,
+    vocabulary_graph,
+    whole_graph,
+)
+from offramp.graphs.spec import GeneratorSpec
+from offramp.runtime.bundle.schema import Stage
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.schema import Beams, DecodingPolicy, Rules
-from offramp.runtime.schema import Stage
 
 
 def map_model(model: Any, mapper: Mapper) -> GeneratorSpec:
     spec = GENERATORS[model.config.model_type].map(model, mapper)
     for stack in filter(None, (spec.encoder, spec.decoder)):
-        if stack.head_size % (multiple := 16 if stack.rotary else 8):
+        own = stack.layers[0].attention
+        if own.head_size % (multiple := 16 if own.positions and own.positions.cosines else 8):
             raise OfframpError(
-                f"unsupported head size {stack.head_size}: ONNX Runtime's attention needs a "
+                f"unsupported head size {own.head_size}: ONNX Runtime's attention needs a "
                 f"multiple of {multiple}"
             )
     return spec
@@ -32,7 +38,7 @@ def write_graphs(
 
     The second is greedy in any case.
     """
-    last, encoder, cross = len(spec.decoder.blocks), None, None
+    last, encoder, cross = len(spec.decoder.layers), None, None
     if spec.encoder:
         encoder = store.put(folder, "encoder.fp32.onnx", encoder_graph(spec.encoder))
         cross = store.put(folder, "cross.fp32.onnx", cross_graph(spec.decoder))

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from offramp.progress import bar, say
+from offramp.progress import Bar, say
+from offramp.runtime.cache import replacing
 from offramp.runtime.errors import OfframpError
 
 SAVE_SECONDS = 60
@@ -17,7 +18,7 @@ SAVE_SECONDS = 60
 
 def counted(steps: int, title: str) -> Iterator[float]:
     """The share of the budget that is spent, before each step."""
-    with bar(title, steps, "step") as progress:
+    with Bar(title, steps, "step") as progress:
         for step in range(steps):
             yield step / steps
             progress.update()
@@ -29,10 +30,10 @@ class Timed:
     file: Path  # beside the bundle, until that is written
 
     def shares(self, parts: Mapping[str, Any], key: str, title: str) -> Iterator[float]:
-        """As `counted`. `parts` have a `state_dict`, and `key` names the model and the rows."""
+        """Yields as `counted` does. `parts` have a `state_dict`, and `key` names the job."""
         total, spent = 60 * self.minutes, self._resume(parts, key)
         saved = spent
-        with bar(title, round(max(total - spent, 0)), "second") as progress:
+        with Bar(title, round(max(total - spent, 0)), "second") as progress:
             while spent < total:
                 began, before = monotonic(), spent
                 yield spent / total
@@ -43,11 +44,8 @@ class Timed:
 
     def _save(self, parts: Mapping[str, Any], key: str, spent: float) -> None:
         states = {name: part.state_dict() for name, part in parts.items()}
-        unfinished = self.file.with_name(f"{self.file.name}.tmp")
-        unfinished.unlink(missing_ok=True)
-        with unfinished.open("xb") as file:
+        with replacing(self.file) as file:
             torch.save({"key": key, "spent": spent, "states": states}, file)
-        unfinished.replace(self.file)
 
     def _resume(self, parts: Mapping[str, Any], key: str) -> float:
         """The seconds that were spent before."""

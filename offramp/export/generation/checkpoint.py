@@ -9,15 +9,18 @@ import transformers
 from pydantic import ValidationError
 
 from offramp.data.rows import Row
-from offramp.export.generation.families import GENERATORS
+from offramp.export.encoder import sentence_models
+from offramp.export.encoder.checkpoint import LONGEST
+from offramp.export.families import GENERATORS
+from offramp.export.generation.languages import check_languages
 from offramp.export.generation.templates import prompt_of
 from offramp.export.options import ModelOptions
 from offramp.export.pretrained import load_tokenizer, load_weights
 from offramp.progress import say
+from offramp.runtime.bundle.schema import Document, Tokenization
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.prompts import message
-from offramp.runtime.generation.schema import Beams, Prompt, Rules, stray_token
-from offramp.runtime.schema import Document, Tokenization
+from offramp.runtime.generation.schema import MOST_BEAMS, Beams, Prompt, Rules, stray_token
 
 D = TypeVar("D", bound=Document)
 
@@ -26,33 +29,39 @@ MAX_LENGTH = 512  # where neither the tokenizer nor the model states a limit
 LONG_CONTEXT = 2048  # past this, the default limit goes by the rows, as it sizes a GPU's caches
 UNSTATED = 10**9  # transformers' stand-in for no limit is far above this
 WINDOWS = ("sliding_window", "attention_chunk_size")
-# Settings that change transformers' output and that offramp does not apply, with their off values.
-NOT_APPLIED: dict[str, object] = {
-    "num_beams": 1,
-    "num_beam_groups": 1,
+# Settings of a generation config that offramp does not apply, with their off values. These choose
+# another search than the greedy or the beam search, so `--beams` replaces them.
+OTHER_SEARCHES: dict[str, object] = {
     "do_sample": False,
+    "num_beam_groups": 1,
     "penalty_alpha": 0,
     "dola_layers": None,
+    "num_return_sequences": 1,
+}
+# These change the text in any search.
+UNSUPPORTED: dict[str, object] = {
     "guidance_scale": 1,
     "sequence_bias": None,
     "encoder_repetition_penalty": 1,
     "exponential_decay_length_penalty": None,
     "force_words_ids": None,
+    "constraints": None,
     "stop_strings": None,
     "max_time": None,
     "token_healing": False,
     "watermarking_config": None,
 }
+OLD_MAX_LENGTH = 20  # a default that transformers used to write into every config
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class GeneratorCheckpoint:
     model: Any  # its generation config holds `rules` and nothing else, so it decodes greedily
     tokenizer: Any
     tokenization: Tokenization
     prompt: Prompt
     rules: Rules
-    ignored: tuple[str, ...]
+    ignored: tuple[str, ...]  # the saved settings that `--beams` replaced
     start_token: int | None
     positions: int | None
     max_new_tokens: int
@@ -60,9 +69,22 @@ class Checkpoint:
     settings: Any  # the checkpoint's own generation config, with the `ignored` settings off
 
 
+def check_generates(source: str, config: Any) -> None:
+    """Refuses a model of a generator's family that was saved to do something else."""
+    supported = GENERATORS[config.model_type].architectures
+    only = f"of the {config.model_type} family, offramp exports only {supported[0]}, as a generator"
+    # The modules decide, since Qwen3-Embedding's config names a Qwen3ForCausalLM.
+    if saved := sentence_models.saved_as(source):
+        kind = "a reranker" if saved == sentence_models.CROSS_ENCODER else "an embedding model"
+        raise OfframpError(f"{source} is {kind} made of a {saved}'s modules; {only}")
+    for name in config.architectures or ():
+        if name not in supported:
+            raise OfframpError(f"{source} is a {name}; {only}")
+
+
 def load_checkpoint(
     source: str, config: Any, options: ModelOptions, rows: Sequence[Row] = ()
-) -> Checkpoint:
+) -> GeneratorCheckpoint:
     """`rows` show how much of a long context the inputs use."""
     model = _model(source, config)
     # bart-large-cnn has no embedding for <mask>. The prompter refuses a text that holds it.
@@ -74,10 +96,17 @@ def load_checkpoint(
             raise OfframpError(f"{source} does not name one decoder_start_token_id")
     if stray := stray_token(rules, start, config.vocab_size):
         raise OfframpError(f"{source}'s {stray}")
+    if start is not None:
+        check_languages(source, tokenizer, (start, rules.forced_bos_token_id))
+    beams, ignored = _search(source, asked, options.beams)
     kept = rules.model_dump(mode="json", exclude_defaults=True)
     model.generation_config = transformers.GenerationConfig(decoder_start_token_id=start, **kept)
 
-    positions = _positions(config, options)
+    if config.model_type == "m2m_100":  # its positions are sines, computed for any length
+        saved = int(tokenizer.model_max_length)
+        wanted = options.max_length or (saved if saved <= LONGEST else 0)
+        model.config.max_position_embeddings = max(config.max_position_embeddings, wanted)
+    positions = _positions(model.config, options)
     most = options.max_new_tokens or _default_new_tokens(asked, start, positions)
     if positions is not None and most >= positions:
         raise OfframpError(f"--max-new-tokens must be below {positions}, the model's length")
@@ -91,6 +120,8 @@ def load_checkpoint(
     if generous and (needed := _needed_length(tokenizer, prompt, rows)) < limit:
         say(f"Inputs are cut at {needed:,} tokens; --max-length allows up to {limit:,}")
         limit = needed
+    if start is None and not (options.max_new_tokens or asked.max_new_tokens):
+        _check_total_length(source, asked, limit + most)
     tokenization = Tokenization(
         file="tokenizer.json",
         max_length=limit,
@@ -99,14 +130,7 @@ def load_checkpoint(
         token_types=False,
         split_special_tokens=tokenizer.split_special_tokens,
     )
-    beams = _beams(source, asked, options.beams)
-    used = {"num_beams": beams.num_beams} if beams else {}
-    ignored = tuple(
-        f"{name}={getattr(asked, name)!r}"
-        for name, off in NOT_APPLIED.items()
-        if getattr(asked, name, None) not in (None, off, used.get(name))
-    )
-    return Checkpoint(
+    return GeneratorCheckpoint(
         model,
         tokenizer,
         tokenization,
@@ -117,26 +141,23 @@ def load_checkpoint(
         positions,
         most,
         beams,
-        _applied(asked, used),
+        _applied(asked, beams),
     )
 
 
 def _model(source: str, config: Any) -> Any:
-    supported = GENERATORS[config.model_type].architectures
-    for name in config.architectures or []:
-        if name not in supported:
-            raise OfframpError(
-                f"{source} is a {name}; of this family, offramp exports {supported[0]}"
-            )
-    for option in ("quantization_config", "add_cross_attention"):
+    # Of the generators, only GPT-2 reads `add_cross_attention`.
+    for option in ["quantization_config"] + ["add_cross_attention"] * (config.model_type == "gpt2"):
         if getattr(config, option, None):
             raise OfframpError(f"unsupported {config.model_type} option: {option}")
-    return load_weights(source, supported[0]).requires_grad_(False)
+    name = GENERATORS[config.model_type].architectures[0]
+    return load_weights(source, name).requires_grad_(False)
 
 
 def _positions(config: Any, options: ModelOptions) -> int | None:
     """transformers' cache forgets what lies before a window, whatever the model's family."""
-    positions: int | None = getattr(config, "max_position_embeddings", None)
+    relative = config.model_type in ("t5", "mt5")  # they never read max_position_embeddings
+    positions: int | None = None if relative else config.max_position_embeddings
     if "sliding_attention" in (kinds := getattr(config, "layer_types", None) or ()):
         raise OfframpError(f"unsupported {config.model_type} option: sliding-window attention")
     for name in () if kinds else WINDOWS:
@@ -158,11 +179,44 @@ def _needed_length(tokenizer: Any, prompt: Prompt, rows: Sequence[Row]) -> int:
     return max(LONG_CONTEXT, 1 << (2 * longest - 1).bit_length())
 
 
-def _beams(source: str, asked: Any, count: int | None) -> Beams | None:
-    if count in (None, 1):
-        return None
+def _search(source: str, asked: Any, given: int | None) -> tuple[Beams | None, tuple[str, ...]]:
+    """Returns the original's beams, if any, and the saved settings that `given` ones replace."""
+    if unsupported := _in_use(asked, UNSUPPORTED):
+        raise OfframpError(
+            f"{source}'s generation config has {', '.join(unsupported)}, which offramp does not "
+            "apply. For the text that the model writes without that, save a copy with no such "
+            "setting, and export the copy"
+        )
+    count = given or asked.num_beams or 1
+    replaced = _in_use(asked, OTHER_SEARCHES | {"num_beams": count})
+    # A model that samples has no one text to compare with, so its original is the greedy one.
+    if given is None and (others := [x for x in replaced if not x.startswith("do_sample")]):
+        raise OfframpError(
+            f"{source}'s generation config has {', '.join(others)}, and offramp certifies one "
+            "text of a greedy or a beam search. Pass --beams 1 for the greedy text, or --beams N"
+        )
+    if count == 1:
+        return None, replaced
+    if isinstance(count, int) and count > MOST_BEAMS:
+        raise OfframpError(
+            f"{source}'s generation config has num_beams={count}; pass --beams {MOST_BEAMS} or less"
+        )
     found = {name: getattr(asked, name, None) for name in Beams.model_fields} | {"num_beams": count}
-    return _validated(source, Beams, found)
+    return _validated(source, Beams, found), replaced
+
+
+def _in_use(asked: Any, off: dict[str, object]) -> tuple[str, ...]:
+    found = {name: getattr(asked, name, None) for name in off}
+    return tuple(f"{name}={x!r}" for name, x in found.items() if x not in (None, off[name]))
+
+
+def _check_total_length(source: str, asked: Any, total: int) -> None:
+    """A decoder-only model's `max_length` counts its prompt, and offramp's limit does not."""
+    if asked.max_length not in (None, OLD_MAX_LENGTH) and asked.max_length < total:
+        raise OfframpError(
+            f"{source}'s generation config has max_length={asked.max_length}, which counts the "
+            "prompt too. offramp limits the new tokens alone, so pass --max-new-tokens"
+        )
 
 
 def _validated(source: str, kind: type[D], found: dict[str, Any]) -> D:
@@ -173,12 +227,12 @@ def _validated(source: str, kind: type[D], found: dict[str, Any]) -> D:
         raise OfframpError(f"{source}'s generation config has an unsupported {field}") from None
 
 
-def _applied(asked: Any, used: dict[str, int]) -> Any:
+def _applied(asked: Any, beams: Beams | None) -> Any:
     applied = deepcopy(asked)
-    off = NOT_APPLIED | {"num_return_sequences": 1, "cache_implementation": None}
-    for name, value in (off | used).items():
-        if getattr(applied, name, None) is not None or name in used:
-            setattr(applied, name, value)
+    for name, off in (OTHER_SEARCHES | {"cache_implementation": None}).items():
+        if getattr(applied, name, None) is not None:
+            setattr(applied, name, off)
+    applied.num_beams = beams.num_beams if beams else 1
     return applied
 
 
@@ -198,6 +252,6 @@ def _rules(source: str, asked: Any, size: int) -> Rules:
 def _default_new_tokens(asked: Any, start: int | None, positions: int | None) -> int:
     if asked.max_new_tokens:
         return int(asked.max_new_tokens)
-    if start is not None and asked.max_length not in (None, 20):  # 20 is an old default
+    if start is not None and asked.max_length not in (None, OLD_MAX_LENGTH):
         return int(asked.max_length) - 1
     return min(MAX_NEW_TOKENS, (positions or UNSTATED) // 2)

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offramp.calibrate.generation.estimate import announce
+from offramp.calibrate.generation.timing import announce
 from offramp.data.splits import Splits
 from offramp.export.generation.forcing import Pair
-from offramp.graphs.generation.flops import original_flops
-from offramp.graphs.generation.spec import GeneratorSpec
-from offramp.progress import bar
-from offramp.runtime.engine import Array
+from offramp.graphs.flops import generator_flops
+from offramp.graphs.spec import GeneratorSpec
+from offramp.progress import Bar
+from offramp.runtime.backends.engine import Array
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.generation.loop import Decoder
+from offramp.runtime.generation.decoding_loop import Decoder
 from offramp.runtime.generation.prompts import Prompter
-from offramp.runtime.tokenizer import Tokens
+from offramp.runtime.inputs.tokenizer import Tokens
 
 # The first of these to be reached ends the decoding. The work is 150,000 tokens of t5-small.
 MOST_FLOPS = 1.8e13
@@ -27,12 +27,13 @@ LONG_MINUTES = (
 )
 MOST_STATE_BYTES = 1 << 30
 MOST_TOKENS = 200_000
+TOKENS_FOR_INT8 = 8_000  # where neither exits nor a screen learn from them
 CHUNK, BATCH_SIZE = 128, 32
 HELD_BACK = 0.15  # of the rows, from the adapters, so that classifiers learn from unseen mistakes
 
 
 @dataclass(frozen=True)
-class Examples:
+class TokenExamples:
     """The tensors have a line for each token that may exit, row after row."""
 
     pairs: list[Pair]
@@ -56,7 +57,7 @@ class Examples:
 
 
 def unit(states: Tensor) -> Tensor:
-    """Scaled to a root mean square of 1."""
+    """Scales states to a root mean square of 1."""
     return torch.nn.functional.rms_norm(states, states.shape[-1:], eps=1e-6)
 
 
@@ -66,15 +67,19 @@ def make_examples(
     prompter: Prompter,
     splits: Splits,
     depths: Sequence[int],
+    screens: bool,
     finetune_minutes: float,
-) -> Examples:
+) -> TokenExamples:
     """The fit rows come shuffled, and as many are used as the budgets allow."""
-    most_tokens = min(MOST_TOKENS, MOST_STATE_BYTES // (2 * spec.decoder.width * (len(depths) + 2)))
+    most_tokens = min(
+        MOST_TOKENS, MOST_STATE_BYTES // (2 * spec.decoder.hidden_size * (len(depths) + 2))
+    )
+    most_tokens = most_tokens if depths or screens else TOKENS_FOR_INT8
     most_flops = MOST_FLOPS * max(1, finetune_minutes / LONG_MINUTES)
     pairs: list[Pair] = []
     parts: list[list[Tensor]] = []
     began, flops, tokens_written, spent = perf_counter(), 0.0, 0, 0.0
-    with bar("Decoding the fit rows", len(splits.fit)) as progress:
+    with Bar("Decoding the fit rows", len(splits.fit)) as progress:
         while len(pairs) < len(splits.fit) and spent < 1:
             chunk = splits.fit[len(pairs) : len(pairs) + CHUNK]
             rows = [prompter.encode(row.input, row.where) for row in chunk]
@@ -82,7 +87,7 @@ def make_examples(
             pairs += zip((row.ids for row in rows), outputs, strict=True)
             parts += [lines] if lines else []
             sizes = np.array([[len(row.ids) for row in rows], list(map(len, outputs))])
-            flops += original_flops(spec, *sizes)
+            flops += generator_flops(spec, *sizes)
             tokens_written += sizes[1].sum()
             spent = max(flops / most_flops, tokens_written / most_tokens)
             progress.total = min(len(splits.fit), CHUNK * int(np.ceil(len(pairs) / spent / CHUNK)))
@@ -92,12 +97,12 @@ def make_examples(
     counts = [len(output) - (spec.encoder is None) for _, output in pairs]
     starts = np.r_[0, np.cumsum(counts)]
     if not parts:  # no token may exit
-        empty = torch.zeros(0, spec.decoder.width)
-        return Examples(pairs, starts, {}, empty, torch.zeros(0, dtype=torch.int64))
+        empty = torch.zeros(0, spec.decoder.hidden_size)
+        return TokenExamples(pairs, starts, {}, empty, torch.zeros(0, dtype=torch.int64))
     *states, features, tokens = map(torch.cat, zip(*parts, strict=True))
     if not features.isfinite().all():
         raise OfframpError("the model's own outputs are not finite on some rows")
-    return Examples(pairs, starts, dict(zip(depths, states, strict=True)), features, tokens)
+    return TokenExamples(pairs, starts, dict(zip(depths, states, strict=True)), features, tokens)
 
 
 def _decode(
@@ -107,10 +112,10 @@ def _decode(
     owners: list[int] = []
     found = []
     for positions, step in layers.walk(rows, BATCH_SIZE, layers.info.max_new_tokens):
-        for seat, choice in step.choices.items():
-            outputs[positions[seat]].append(choice.token)
+        for slot, choice in step.choices.items():
+            outputs[positions[slot]].append(choice.token)
         if step.outputs:
-            owners += (positions[seat] for seat in step.choices)
+            owners += (positions[slot] for slot in step.choices)
             states = (unit(torch.tensor(step.outputs[d - 1]["hidden"])).half() for d in depths)
             last = (torch.tensor(step.outputs[-1][name]) for name in ("features", "token"))
             found.append([*states, *last])

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offramp.export.generation.adapters import Adapter, Teacher, shuffled
+from offramp.export.generation.adapters import Adapter, TokenTeacher, shuffled
 from offramp.export.generation.budget import Timed, counted
-from offramp.export.generation.examples import Examples, unit
+from offramp.export.generation.examples import TokenExamples, unit
 from offramp.export.generation.forcing import Memories, decoder_layers, forced
 
 BATCH_TOKENS = 512  # output tokens
@@ -30,8 +30,8 @@ def finetune(
     model: Any,
     start: int | None,
     adapters: Mapping[int, Adapter],
-    examples: Examples,
-    teacher: Teacher,
+    examples: TokenExamples,
+    teacher: TokenTeacher,
     timed: Timed | None,
 ) -> tuple[dict[int, Tensor], Tensor]:
     """Changes `model`. Returns its new states by exit, and its features, on the held-back rows."""
@@ -87,15 +87,15 @@ def finetune(
     return dict(zip(adapters, columns, strict=True)), features
 
 
-def _digest(model: Any, examples: Examples) -> str:
-    """Of the model and the inputs. What it writes for them may differ by a tie on another CPU."""
+def _digest(model: Any, examples: TokenExamples) -> str:
+    """Hashes the model and the inputs. Its texts may differ by a tie on another CPU."""
     digest = hashlib.sha256(repr([source for source, _ in examples.pairs]).encode())
     for parameter in model.parameters():
         digest.update(parameter.detach().contiguous().numpy())
     return digest.hexdigest()
 
 
-def _batches(examples: Examples, rows: range) -> list[list[int]]:
+def _batches(examples: TokenExamples, rows: range) -> list[list[int]]:
     """Rows of like length together, with a bound on the inputs' tokens too."""
     counts = np.diff(examples.starts)
     batches: list[list[int]] = []

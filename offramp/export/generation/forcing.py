@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from offramp.export.generation.families import GENERATORS
+from offramp.export.families import GENERATORS
 
 REMEMBERED_BYTES = 2 << 30
 
@@ -45,7 +45,7 @@ class Memories:
 def forced(
     model: Any, start: int | None, pairs: Sequence[Pair], memories: Memories | None = None
 ) -> tuple[list[Tensor], Tensor]:
-    """Each decoder layer's output, and the features: [tokens, width] for the tokens that may exit.
+    """Gives each decoder layer's output, and the features, for the tokens that may exit.
 
     Those are all output tokens in order, less each row's first in a decoder-only model.
     """

@@ -11,10 +11,10 @@ from torch import Tensor
 from offramp.export.generation.forcing import Pair, forced
 from offramp.export.rounding import Steps, balanced, rounded, smoothed
 from offramp.graphs.generation.quantize import ROUNDINGS, Fitted, in_blocks
-from offramp.graphs.generation.spec import Dense, GeneratorSpec, Stack
 from offramp.graphs.ops import ACTIVATIONS
+from offramp.graphs.spec import GeneratorSpec, Linear, Stack
 from offramp.graphs.weights import WeightStore, read_weight
-from offramp.progress import bar
+from offramp.progress import Bar
 
 MOST_TOKENS, FEWEST_TOKENS = 4096, 512  # in each map's sample, and between those as many as fit in:
 MOST_BYTES = 1 << 30
@@ -30,11 +30,11 @@ class Reading(NamedTuple):
 
     model: Any
     start: int | None
-    readers: Mapping[Dense, Any]
+    readers: Mapping[Linear, Any]
     pairs: Sequence[Pair]
 
 
-class Input(NamedTuple):
+class MapInput(NamedTuple):
     """What a map reads."""
 
     kind: Literal["normed", "attended", "activated", "bounded"]  # the last must keep its bound
@@ -48,11 +48,11 @@ def fit_int8(
     weights: WeightStore,
     known: Mapping[str, Fitted],
 ) -> dict[str, Fitted]:
-    """By precision: the `known` maps, and the rest of the spec's."""
+    """Fits the spec's maps in each precision, and keeps the `known` ones."""
     found = {precision: dict(known.get(precision, {})) for precision in ROUNDINGS}
     inputs = {x: read for x, read in _maps(spec) if x not in found["int8"]}
-    samples = samples_of(list(inputs), reading)
-    with bar("Fitting int8 weights", len(inputs), "map") as progress:
+    samples = _samples_of(list(inputs), reading)
+    with Bar("Fitting int8 weights", len(inputs), "map") as progress:
         for exact, read in inputs.items():
             x = torch.cat(samples.pop(exact)).float()
             weight, bias = (
@@ -61,14 +61,19 @@ def fit_int8(
             )
             assert weight is not None
             for precision, own in found.items():
-                own[exact] = fitted_map(x, weight, bias, read, precision == "int8-rows", weights)
+                own[exact] = _fitted_map(x, weight, bias, read, precision == "int8-rows", weights)
             progress.update()
     return dict(found)
 
 
-def fitted_map(
-    x: Tensor, weight: Tensor, bias: Tensor | None, read: Input, by_rows: bool, store: WeightStore
-) -> Dense:
+def _fitted_map(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    read: MapInput,
+    by_rows: bool,
+    store: WeightStore,
+) -> Linear:
     """Inputs give their mean to the bias, and share their size with the weights."""
     mean, steps = None, Steps(None, None)
     if read.kind == "normed" or (read.kind == "attended" and by_rows):
@@ -90,38 +95,38 @@ def fitted_map(
 
 def in_rows(
     x: Tensor, weight: Tensor, store: WeightStore, step: float | None, **vectors: Tensor | None
-) -> Dense:
+) -> Linear:
     """A map in `int8-rows`, for inputs like `x`."""
-    (inputs, outputs), (levels, scale, _) = weight.shape, rounded(x, weight, shifts=False)
+    levels, scale, _ = rounded(x, weight, shifts=False)
     arrays = _stored(store, weight=levels, scale=scale, **vectors)
-    return Dense(inputs=inputs, outputs=outputs, step=step, **arrays)
+    return Linear(step=step, **arrays)
 
 
 def _stored(store: WeightStore, **tensors: Tensor | None) -> dict[str, Any]:
     return {name: store.add(x.numpy()) for name, x in tensors.items() if x is not None}
 
 
-def _maps(spec: GeneratorSpec) -> Iterator[tuple[Dense, Input]]:
+def _maps(spec: GeneratorSpec) -> Iterator[tuple[Linear, MapInput]]:
     if spec.encoder:
-        yield from maps_of(spec.encoder, many_tokens=True)
-    yield from maps_of(spec.decoder, many_tokens=False)
+        yield from _maps_of(spec.encoder, many_tokens=True)
+    yield from _maps_of(spec.decoder, many_tokens=False)
 
 
-def maps_of(stack: Stack, many_tokens: bool) -> Iterator[tuple[Dense, Input]]:
-    normed, attended = Input("normed", many_tokens), Input("attended", many_tokens)
-    for block in stack.blocks:
-        own, cross, last = block.attention, block.cross, block.feed_forward
-        yield from ((own.query_key_value, normed), (own.output, attended), (last.up, normed))
+def _maps_of(stack: Stack, many_tokens: bool) -> Iterator[tuple[Linear, MapInput]]:
+    normed, attended = MapInput("normed", many_tokens), MapInput("attended", many_tokens)
+    for layer in stack.layers:
+        own, cross, mlp = layer.attention, layer.cross, layer.mlp
+        yield from ((own.projections[0], normed), (own.output, attended), (mlp.up, normed))
         if cross:
-            yield from ((cross.query, normed), (cross.output, attended))
-            yield cross.key_value, Input("normed", True)
-        bounded = not last.gated and ACTIVATIONS[last.activation].lowest
-        yield last.down, Input("bounded" if bounded else "activated", many_tokens)
+            yield from ((cross.projections[0], normed), (cross.output, attended))
+            yield cross.projections[1], MapInput("normed", True)
+        bounded = not mlp.gated and ACTIVATIONS[mlp.activation].lowest
+        yield mlp.down, MapInput("bounded" if bounded else "activated", many_tokens)
 
 
 @torch.no_grad()
-def samples_of(maps: list[Dense], reading: Reading) -> dict[Dense, list[Tensor]]:
-    """Each map's inputs. Rows run one at a time, so that none of them is padding."""
+def _samples_of(maps: list[Linear], reading: Reading) -> dict[Linear, list[Tensor]]:
+    """Samples each map's inputs. Rows run one at a time, so that none has padding."""
     fitting = MOST_BYTES // (2 * sum(each.inputs for each in maps))
     tokens, samples = (
         max(FEWEST_TOKENS, min(MOST_TOKENS, fitting)),
@@ -129,7 +134,7 @@ def samples_of(maps: list[Dense], reading: Reading) -> dict[Dense, list[Tensor]]
     )
     wanted = dict.fromkeys(maps, tokens)
 
-    def keep(dense: Dense, _: Any, inputs: tuple[Tensor, ...]) -> None:
+    def keep(dense: Linear, _: Any, inputs: tuple[Tensor, ...]) -> None:
         x = inputs[0].flatten(0, -2)
         if wanted[dense] > 0:
             spread = x[:: -(-len(x) * FEWEST_ROWS // tokens)]

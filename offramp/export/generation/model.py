@@ -13,32 +13,32 @@ from offramp.calibrate.settings import Settings
 from offramp.data.ledger import Ledger
 from offramp.data.splits import Splits
 from offramp.data.units import SEED
-from offramp.export.backbone import head_name
-from offramp.export.checkpoint import source_name
-from offramp.export.generation.adapters import Teacher, train_adapters, train_classifiers
+from offramp.export.encoder.backbone import head_name
+from offramp.export.encoder.checkpoint import source_name
+from offramp.export.families import Mapper
+from offramp.export.generation.adapters import TokenTeacher, train_adapters, train_classifiers
 from offramp.export.generation.backbone import map_model, write_graphs
 from offramp.export.generation.budget import Timed
-from offramp.export.generation.checkpoint import Checkpoint, load_checkpoint
-from offramp.export.generation.examples import Examples, make_examples
-from offramp.export.generation.families import Mapper
+from offramp.export.generation.checkpoint import GeneratorCheckpoint, load_checkpoint
+from offramp.export.generation.examples import TokenExamples, make_examples
 from offramp.export.generation.finetune import finetune
 from offramp.export.generation.int8 import Reading, fit_int8
 from offramp.export.generation.parity import check_parity
-from offramp.export.generation.pruning import NAME as PRUNED
-from offramp.export.generation.pruning import is_worth_pruning, pruned_maps
 from offramp.export.generation.screen import fit_screen
 from offramp.export.options import ModelOptions
-from offramp.export.pretrained import commit_of
+from offramp.export.sources import commit_of
 from offramp.graphs.generation.quantize import ROUNDINGS, quantize
-from offramp.graphs.generation.spec import Exit, Exits, GeneratorSpec
 from offramp.graphs.generation.stages import head_graph
+from offramp.graphs.spec import GeneratorSpec, TokenExit, TokenExits
 from offramp.graphs.weights import WeightStore
 from offramp.progress import say
-from offramp.runtime.bundle import GeneratorBundle
-from offramp.runtime.cpu import CpuEngine
+from offramp.runtime.backends.cpu import CpuEngine
+from offramp.runtime.backends.hardware import thread_count
+from offramp.runtime.backends.table import BACKENDS
+from offramp.runtime.bundle.files import GeneratorBundle
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.generation.loop import Decoder
-from offramp.runtime.generation.packed import PackedDecoding
+from offramp.runtime.generation.decoding_loop import Decoder
+from offramp.runtime.generation.packed.runner import PackedDecoding
 from offramp.runtime.generation.prompts import Prompter
 from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo
 
@@ -54,13 +54,16 @@ def write_generator(
     ledger: Ledger,
     options: ModelOptions,
     settings: Settings,
-    *,
-    threads: int,
     pairs: bool,
     progress_file: Path,
 ) -> GeneratorBundle:
-    rows = [*splits.fit, *splits.tune]
+    rows, threads = [*splits.fit, *splits.tune], thread_count(settings.threads)
     checkpoint = load_checkpoint(source, config, options, rows)
+    if checkpoint.beams and not BACKENDS[settings.backend].on_host:
+        raise OfframpError(
+            f"{source} was saved with num_beams={checkpoint.beams.num_beams}, and a beam search "
+            "needs the cpu backend. Pass --beams 1 for the greedy text"
+        )
     tokenization = checkpoint.tokenization
     say(f"Exporting {source}: {config.model_type}, generation")
     if ignored := ", ".join(checkpoint.ignored):
@@ -74,7 +77,7 @@ def write_generator(
     for row in (*splits.tune, *splits.calibration_rows):  # refuse a bad row before the long work
         prompter.encode(row.input, row.where)
 
-    mapper = Mapper(WeightStore(folder, "weights.fp32"))
+    mapper = Mapper(WeightStore(folder, "weights.fp32"), joined=True)
     spec = map_model(checkpoint.model, mapper)
     reference, by_layer = write_graphs(spec, checkpoint.rules, checkpoint.beams, folder)
     info = describe(source, checkpoint, spec, pairs)
@@ -85,19 +88,19 @@ def write_generator(
 
     layers = decoder(by_layer)
     parity_error = check_parity(checkpoint, prompter, decoder(reference), layers, splits.fit)
-    minutes, depths = options.finetune_minutes, exit_depths(info.num_layers)
-    examples = make_examples(spec, layers, prompter, splits, depths, minutes or 0)
+    minutes, screens = options.finetune_minutes, "screen" not in settings.without
+    # A fine-tuning trains the adapters too, so asking for one overrides `--without exits` here.
+    wanted = options.finetunes or "exits" not in settings.without
+    depths = exit_depths(info.num_layers) if wanted else []
+    examples = make_examples(spec, layers, prompter, splits, depths, screens, minutes or 0)
     del layers
     small = WeightStore(folder, "weights.int8")
     reading = Reading(checkpoint.model, checkpoint.start_token, mapper.readers, examples.pairs)
     fitted = fit_int8(spec, reading, folder, small, {})  # before a fine-tuning changes the model
-    if examples.learnable:
+    if screens and examples.learnable:
         screen, by_rows = fit_screen(examples, *_output_embedding(checkpoint.model), mapper)
         spec = spec.model_copy(update={"screen": screen})
         fitted["int8-rows"] = {**fitted["int8-rows"], screen: by_rows}
-    # Exits come with a fine-tuned decoder, which would need a pruned copy of its own.
-    prunes = is_worth_pruning(spec, settings) and not options.finetunes
-    narrow = pruned_maps(spec, reading, folder, small) if prunes else {}
     with torch.random.fork_rng([]):
         torch.manual_seed(SEED)
         timed = Timed(minutes, progress_file) if minutes else None
@@ -106,11 +109,6 @@ def write_generator(
     if tuned := specs.get("finetuned."):
         fitted = fit_int8(tuned, reading, folder, small, fitted)
     spec_files = _store(specs, exits, folder, lambda x, p: quantize(x, p, folder, small, fitted[p]))
-    for precision, maps in narrow.items():
-        both = dict([*fitted[precision].items(), *maps.items()])
-        pruned = quantize(spec, precision, folder, small, both)
-        name = f"{PRUNED}.{precision}"
-        spec_files[name] = store.put(folder, f"spec.{name}.json", pruned)
     info = info.model_copy(update={"parity_error": parity_error, "finetuned": len(specs) > 1})
     ledger = splits.recorded(ledger, len(examples.pairs))
     manifest = store.commit_export(folder, info, reference, ledger, spec_files)
@@ -118,7 +116,7 @@ def write_generator(
 
 
 def exit_depths(layers: int) -> list[int]:
-    """After every layer but the last or, in a deep model, spread over its last three quarters."""
+    """Puts exits after all layers but the last, or over a deep model's last three quarters."""
     if layers - 1 <= MOST_EXITS:
         return list(range(1, layers))
     return sorted({round(x) for x in np.linspace(layers / 4, layers * 0.92 - 0.5, MOST_EXITS)})
@@ -126,7 +124,7 @@ def exit_depths(layers: int) -> list[int]:
 
 def _store(
     specs: dict[str, GeneratorSpec],
-    exits: dict[int, Exit],
+    exits: dict[int, TokenExit],
     folder: Path,
     rounded: Callable[[Any, str], Any],
 ) -> dict[str, str]:
@@ -135,27 +133,27 @@ def _store(
     for (stem, spec), precision in product(specs.items(), ROUNDINGS):
         every[stem + precision] = rounded(spec, precision)
     heads = {p: {d: rounded(x, p) for d, x in exits.items()} for p in ROUNDINGS}
-    store.put(folder, HEADS, Exits(by_precision={"fp32": exits} | heads))
+    store.put(folder, HEADS, TokenExits(by_precision={"fp32": exits} | heads))
     for depth, head in exits.items():
         store.put(folder, head_name(depth), head_graph(specs[""], head))
     return {name: store.put(folder, f"spec.{name}.json", spec) for name, spec in every.items()}
 
 
 def _learn(
-    checkpoint: Checkpoint,
+    checkpoint: GeneratorCheckpoint,
     spec: GeneratorSpec,
-    examples: Examples,
+    examples: TokenExamples,
     mapper: Mapper,
     tune: bool,
     timed: Timed | None,
-) -> tuple[dict[str, GeneratorSpec], dict[int, Exit]]:
+) -> tuple[dict[str, GeneratorSpec], dict[int, TokenExit]]:
     """The fp32 specs by the stem of their names, and the exits."""
     model, seen, specs = checkpoint.model, examples.seen, {"": spec}
     if not (examples.learnable and examples.states):
         if tune:
             raise OfframpError("--finetune has nothing to train: no token of this model can exit")
         return specs, {}
-    teacher = Teacher(*_output_embedding(model), examples.tokens[:seen])
+    teacher = TokenTeacher(*_output_embedding(model), examples.tokens[:seen])
     adapters = train_adapters(examples, teacher)
     held_back = {d: x[seen:] for d, x in examples.states.items()}, examples.features[seen:]
     if tune:
@@ -171,16 +169,16 @@ def _output_embedding(model: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def describe(
-    source: str, checkpoint: Checkpoint, spec: GeneratorSpec, pairs: bool
+    source: str, checkpoint: GeneratorCheckpoint, spec: GeneratorSpec, pairs: bool
 ) -> GeneratorInfo:
     return GeneratorInfo(
         source=source_name(source),
         revision=commit_of(source),
         family=checkpoint.model.config.model_type,
         pairs=pairs,
-        num_layers=len(spec.decoder.blocks),
-        kv_heads=spec.decoder.kv_heads,
-        head_size=spec.decoder.head_size,
+        num_layers=len(spec.decoder.layers),
+        kv_heads=spec.decoder.layers[0].attention.kv_heads,
+        head_size=spec.decoder.layers[0].attention.head_size,
         vocabulary_size=spec.vocabulary.weight.shape[0],
         positions=checkpoint.positions,
         start_token=checkpoint.start_token,

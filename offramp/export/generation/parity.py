@@ -10,24 +10,24 @@ import numpy as np
 import torch
 
 from offramp.data.rows import Row
-from offramp.export.generation.checkpoint import Checkpoint
+from offramp.export.encoder.parity import TOKENIZED_ROWS, compare
+from offramp.export.generation.checkpoint import GeneratorCheckpoint
 from offramp.export.generation.forcing import forced
 from offramp.export.generation.templates import chat_ids
-from offramp.export.parity import TOKENIZED_ROWS, compare
 from offramp.export.probes import COMPUTED_TOKENS, LIMIT, probes
-from offramp.progress import bar
+from offramp.progress import Bar
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.generation.loop import Decoder
+from offramp.runtime.generation.decoding_loop import Decoder
 from offramp.runtime.generation.prompts import Prompter, message
-from offramp.runtime.generation.writing import Decoded
-from offramp.runtime.tokenizer import Tokens
+from offramp.runtime.generation.sequence import Decoded
+from offramp.runtime.inputs.tokenizer import Tokens
 
 DECODED_ROWS = 5  # and the longest of the tokenized ones
 DECODED_TOKENS = 16
 
 
 def check_parity(
-    checkpoint: Checkpoint,
+    checkpoint: GeneratorCheckpoint,
     prompter: Prompter,
     reference: Decoder,
     layers: Decoder,
@@ -52,7 +52,7 @@ def check_parity(
     most = min(DECODED_TOKENS, checkpoint.max_new_tokens)
     texts = reference.run([tokens for _, tokens in chosen], len(chosen), most)
     worst, compare_tokens = 0.0, _compare_beams if checkpoint.beams else _compare_greedy
-    with bar("Comparing with transformers", len(chosen)) as progress, torch.inference_mode():
+    with Bar("Comparing with transformers", len(chosen)) as progress, torch.inference_mode():
         for (row, tokens), text in zip(chosen, texts, strict=True):
             worst = max(worst, _compare_states(checkpoint, layers, tokens, most))
             compare_tokens(checkpoint, tokens, text, most, row.where)
@@ -61,8 +61,8 @@ def check_parity(
     return worst
 
 
-def _encode(checkpoint: Checkpoint, row: Row, truncated: bool) -> list[int] | None:
-    """None where transformers would cut the prefix or the template, which offramp keeps."""
+def _encode(checkpoint: GeneratorCheckpoint, row: Row, truncated: bool) -> list[int] | None:
+    """Gives transformers' ids, or None where it would cut the prefix or the template."""
     tokenizer, prompt, settings = checkpoint.tokenizer, checkpoint.prompt, checkpoint.tokenization
     text = message(prompt, row.input)
     if truncated and (prompt.chat or (prompt.prefix and settings.truncation_side == "left")):
@@ -73,7 +73,9 @@ def _encode(checkpoint: Checkpoint, row: Row, truncated: bool) -> list[int] | No
     return list(tokenizer(text, truncation=True, max_length=settings.max_length).input_ids)
 
 
-def _compare_text(checkpoint: Checkpoint, prompter: Prompter, ids: list[int], where: str) -> None:
+def _compare_text(
+    checkpoint: GeneratorCheckpoint, prompter: Prompter, ids: list[int], where: str
+) -> None:
     """A continuation keeps its first space, where transformers does not."""
     theirs = checkpoint.tokenizer.decode(
         ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
@@ -82,7 +84,9 @@ def _compare_text(checkpoint: Checkpoint, prompter: Prompter, ids: list[int], wh
         raise OfframpError(f"{where}: the exported tokenizer decodes other text than transformers'")
 
 
-def _compare_states(checkpoint: Checkpoint, layers: Decoder, row: Tokens, most: int) -> float:
+def _compare_states(
+    checkpoint: GeneratorCheckpoint, layers: Decoder, row: Tokens, most: int
+) -> float:
     steps = list(layers.steps([row], most))
     output = [step.choices[0].token for step in steps]
     states, features = forced(checkpoint.model, checkpoint.start_token, [(row.ids, output)])
@@ -96,7 +100,7 @@ def _compare_states(checkpoint: Checkpoint, layers: Decoder, row: Tokens, most: 
     return worst
 
 
-def _generate(checkpoint: Checkpoint, row: Tokens, most: int) -> Any:
+def _generate(checkpoint: GeneratorCheckpoint, row: Tokens, most: int) -> Any:
     ids, config = torch.tensor([row.ids]), checkpoint.model.config
     # transformers 5.27 sizes a T5's cache by its encoder, which may have fewer layers.
     misfit = getattr(config, "num_decoder_layers", 0) > config.num_hidden_layers
@@ -114,7 +118,7 @@ def _generate(checkpoint: Checkpoint, row: Tokens, most: int) -> Any:
 
 
 def _compare_beams(
-    checkpoint: Checkpoint, row: Tokens, ours: Decoded, most: int, where: str
+    checkpoint: GeneratorCheckpoint, row: Tokens, ours: Decoded, most: int, where: str
 ) -> None:
     """Another text is a tie within rounding if it has the same score."""
     assert checkpoint.beams is not None
@@ -126,7 +130,7 @@ def _compare_beams(
 
 
 def _compare_greedy(
-    checkpoint: Checkpoint, row: Tokens, decoded: Decoded, most: int, where: str
+    checkpoint: GeneratorCheckpoint, row: Tokens, decoded: Decoded, most: int, where: str
 ) -> None:
     ours, result = decoded.tokens, _generate(checkpoint, row, most)
     theirs = result.sequences[0, -len(result.scores) :].tolist()

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from offramp.export.generation.examples import Examples
-from offramp.export.generation.families import Mapper
+from offramp.export.families import Mapper
+from offramp.export.generation.examples import TokenExamples
 from offramp.export.generation.int8 import in_rows
 from offramp.export.rounding import plain
 from offramp.graphs.generation.quantize import BLOCK, in_blocks
-from offramp.graphs.generation.spec import Dense, Screen
+from offramp.graphs.spec import Linear, Screen
 
 CANDIDATES = (32, 64, 96, 128, 192, 256, 384, 512)
 # The share of tokens whose true best may lie outside the candidates. In `int8-rows` the rounding
@@ -21,7 +21,7 @@ CHECKED = 8192
 
 
 def fit_screen(
-    examples: Examples, weight: Tensor, bias: Tensor, m: Mapper
+    examples: TokenExamples, weight: Tensor, bias: Tensor, m: Mapper
 ) -> tuple[Screen, Screen]:
     """The screen, and a faster one for `int8-rows`."""
     size, width = weight.shape
@@ -54,7 +54,7 @@ def fit_screen(
         counts = (n for n in CANDIDATES if n >= least and (place >= n).float().mean() <= misses)
         return min(size, next(counts, CANDIDATES[-1]))
 
-    first = Dense(inputs=width, outputs=rank, weight=m.array(reduce), bias=m.array(-mean @ reduce))
+    first = Linear(weight=m.array(reduce), bias=m.array(-mean @ reduce))
     blocks = in_blocks(expand.numpy(), m.store).model_copy(update={"bias": m.array(offset)})
     reduced = (features[:CHECKED] - mean) @ reduce
     rows = in_rows(reduced, expand.T, m.store, plain(reduced).step, bias=offset)

@@ -1,1 +1,1 @@
-"""Graphs for text generation: the spec of a generator, and its stages."""
+"""A generator's graphs: its encoder, the stages of its decoder, and its vocabulary."""

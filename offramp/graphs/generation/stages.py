@@ -1,94 +1,112 @@
-"""Whole ONNX graphs of a decoder: a run of layers with what follows it, a head, the vocabulary.
+"""A generator's whole ONNX graphs: its encoder, a run of decoder layers, an exit, the vocabulary.
 
-A graph that starts at layer 1 takes `input_ids`; any other takes `hidden` and `skipped`. One that
-ends at the last layer or in an exit gives `features` for each new token, or for a prompt's last.
+A stage that starts at layer 1 takes token ids, and any other takes states. One that ends at the
+last layer or in an exit gives `features` for each new token, or for a prompt's last.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
-from offramp.graphs.builder import Graph
-from offramp.graphs.generation import blocks
-from offramp.graphs.generation.decoder import layer
-from offramp.graphs.generation.spec import Exit, GeneratorSpec
-from offramp.graphs.generation.vocabulary import Choosing, choose
+from offramp.graphs.block import embed, layer
+from offramp.graphs.generation.layout import Choosing, GeneratorLayout
+from offramp.graphs.generation.packed import PackedGenerator
+from offramp.graphs.spec import GeneratorSpec, Stack, TokenExit
+
+NewGenerator = Callable[[str], GeneratorLayout]  # makes an empty graph with the given name
+
+
+def encoder_graph(stack: Stack, layout: NewGenerator = PackedGenerator) -> bytes:
+    """The graph from an input's tokens to the encoder's states, `memory`."""
+    g = layout("encoder")
+    x = embed(g, stack.embedding)
+    for each in stack.layers:
+        x = layer(g, x, each, g.attend_encoder)
+    g.add_output("memory", g.norm(x, stack.final_norm), stack.hidden_size)
+    return g.serialize()
+
+
+def cross_graph(decoder: Stack, layout: NewGenerator = PackedGenerator) -> bytes:
+    """The graph from `memory` to `source_key_N` and `source_value_N`, for each decoder layer N."""
+    g = layout("cross_attention")
+    memory = g.downcast(g.add_input("memory", "float32", decoder.hidden_size))
+    for number, each in enumerate(decoder.layers, 1):
+        assert each.cross is not None
+        halves = g.halves(g.linear(memory, each.cross.projections[1]), each.cross.widths[1])
+        for name, half in zip(("key", "value"), halves, strict=True):
+            g.output_source(f"source_{name}_{number}", half, each.cross)
+    return g.serialize()
 
 
 def stage_graph(
     spec: GeneratorSpec,
     done: int,
     depth: int,
-    head: Exit | None = None,
+    head: TokenExit | None = None,
     measures: Collection[str] = (),
+    layout: NewGenerator = PackedGenerator,
 ) -> bytes:
     """The layers after `done`, up to `depth`. `softmax` comes from the vocabulary's graph."""
-    g = Graph(f"layers_{done + 1}_to_{depth}")
+    g, width = layout(f"layers_{done + 1}_to_{depth}"), spec.decoder.hidden_size
     previous, x = _layers(g, spec, done, depth)
-    if depth == len(spec.decoder.blocks):
-        _output_features(g, spec, _last_features(g, spec, x))
+    if depth == len(spec.decoder.layers):
+        g.add_output("features", _last_features(g, spec.decoder, x), width)
         return g.serialize()
-    g.output("next_hidden", x, ["tokens", spec.decoder.width])
+    g.add_output(f"next_{g.state}", x, width)
     if head is not None:
-        _exit(g, spec, _newest(g, spec, x), head, "classifier" in measures)
+        _exit(g, g.newest(x, width), head, "classifier" in measures)
     if "saturation" in measures:
-        units = (g.op("LpNormalization", _newest(g, spec, state)) for state in (previous, x))
-        cosine = g.op("ReduceSum", g.op("Mul", *units), g.constant([1]), keepdims=0)
-        g.output("saturation", cosine, ["rows"])
+        g.add_output("saturation", g.cosine(g.newest(previous, width), g.newest(x, width)))
     return g.serialize()
 
 
-def whole_graph(spec: GeneratorSpec, how: Choosing) -> bytes:
-    """Every layer and the vocabulary, for a decoder with no exits."""
-    g = Graph("decoder")
-    _, x = _layers(g, spec, 0, len(spec.decoder.blocks))
-    features = _last_features(g, spec, x)
-    choose(g, features, spec, how)
+def whole_graph(
+    spec: GeneratorSpec, how: Choosing, layout: NewGenerator = PackedGenerator
+) -> bytes:
+    """Writes every layer and the vocabulary as one graph, for a decoder with no exits."""
+    g = layout("decoder")
+    _, x = _layers(g, spec, 0, len(spec.decoder.layers))
+    g.choose(_last_features(g, spec.decoder, x), spec, how, gap=False)
     return g.serialize()
 
 
-def vocabulary_graph(spec: GeneratorSpec, how: Choosing, gap: bool) -> bytes:
-    """One engine for all exits, since each engine keeps its own packed copy of a weight."""
-    g = Graph("vocabulary")
-    features = g.input("features", "float32", ["rows", spec.decoder.width])
-    choose(g, features, spec, how, gap)
+def vocabulary_graph(
+    spec: GeneratorSpec, how: Choosing, gap: bool, layout: NewGenerator = PackedGenerator
+) -> bytes:
+    """Writes one graph for all exits, since each engine packs its own copy of a weight."""
+    g = layout("vocabulary")
+    g.choose(g.add_input("features", "float32", spec.decoder.hidden_size), spec, how, gap)
     return g.serialize()
 
 
-def head_graph(spec: GeneratorSpec, head: Exit) -> bytes:
-    g = Graph("exit_head")
-    _exit(g, spec, g.input("hidden", "float32", ["rows", spec.decoder.width]), head, True)
+def head_graph(
+    spec: GeneratorSpec, head: TokenExit, layout: NewGenerator = PackedGenerator
+) -> bytes:
+    g = layout("exit_head")
+    _exit(g, g.head_input(spec.decoder.hidden_size), head, classifier=True)
     return g.serialize()
 
 
-def _layers(g: Graph, spec: GeneratorSpec, done: int, depth: int) -> tuple[str, str]:
-    """The states before and after the last of these layers."""
-    stack, skipped = spec.decoder, None
-    if done:
-        x = g.input("hidden", "float32", ["tokens", stack.width])
-        skipped = g.input("skipped", "float32", ["skipped_tokens", stack.width])
-    else:
-        x = blocks.embed(g, stack, lambda _: g.input("positions", "int64", ["tokens"]))
+def _layers(g: GeneratorLayout, spec: GeneratorSpec, done: int, depth: int) -> tuple[str, str]:
+    """Returns the states before and after the last of these layers."""
+    stack, width = spec.decoder, spec.decoder.hidden_size
+    g.steps_only = spec.encoder is not None
+    x = g.add_input(g.state, "float32", width) if done else g.embed_new(stack.embedding)
     for number in range(done + 1, depth + 1):
-        previous, x = x, layer(g, x, skipped, stack, number)
+        own, source = partial(g.attend_cached, number), partial(g.attend_source, number)
+        visible = g.with_skipped(x, width) if done else x
+        previous, x = x, layer(g, x, stack.layers[number - 1], own, source, visible)
+        x = g.unless_exited(x, previous) if done else x
     return previous, x
 
 
-def _newest(g: Graph, spec: GeneratorSpec, x: str) -> str:
-    """Only a decoder-only model reads a prompt, of which one token is scored."""
-    return x if spec.encoder else g.op("Gather", x, g.input("newest", "int64", ["rows"]))
+def _last_features(g: GeneratorLayout, decoder: Stack, x: str) -> str:
+    return g.norm(g.newest(x, decoder.hidden_size), decoder.final_norm)
 
 
-def _last_features(g: Graph, spec: GeneratorSpec, x: str) -> str:
-    return blocks.norm(g, _newest(g, spec, x), spec.decoder.last_norm)
-
-
-def _exit(g: Graph, spec: GeneratorSpec, x: str, head: Exit, classifier: bool) -> None:
-    normed = blocks.norm(g, x, head.norm)
-    both = g.op("Concat", normed, g.op("Relu", blocks.dense(g, normed, head.up)), axis=1)
-    _output_features(g, spec, blocks.dense(g, both, head.features))
+def _exit(g: GeneratorLayout, x: str, head: TokenExit, classifier: bool) -> None:
+    normed = g.downcast(g.norm(x, head.norm))
+    both = g.op("Concat", normed, g.op("Relu", g.linear(normed, head.up)), axis=1)
+    g.add_output("features", g.upcast(g.linear(both, head.features)), head.features.outputs)
     if classifier:
-        logit = blocks.dense(g, g.op("Relu", blocks.dense(g, both, head.judge)), head.verdict)
-        g.output("classifier", g.op("Reshape", g.op("Sigmoid", logit), g.constant([-1])), ["rows"])
-
-
-def _output_features(g: Graph, spec: GeneratorSpec, features: str) -> None:
-    g.output("features", features, ["rows", spec.decoder.width])
+        logit = g.linear(g.op("Relu", g.upcast(g.linear(both, head.judge))), head.verdict)
+        g.add_output("classifier", g.op("Reshape", g.op("Sigmoid", logit), g.constant([-1])))

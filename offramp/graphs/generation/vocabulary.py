@@ -1,27 +1,16 @@
 """From features to the next token: under the checkpoint's rules, exactly or through the screen."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from offramp.graphs.builder import Graph, Shape
-from offramp.graphs.generation.blocks import dense
-from offramp.graphs.generation.spec import GeneratorSpec, Vocabulary
-from offramp.runtime.generation.schema import Beams, Rules
+from offramp.graphs.generation.layout import Choosing
+from offramp.graphs.layouts.base import Layout
+from offramp.graphs.spec import GeneratorSpec, Vocabulary
+from offramp.runtime.generation.schema import Rules
 
 
-class Choosing(NamedTuple):
-    """How features become tokens."""
-
-    rules: Rules
-    screen: bool = False
-    beams: Beams | None = None  # that are served
-
-
-def choose(g: Graph, features: str, spec: GeneratorSpec, how: Choosing, gap: bool = False) -> None:
-    """Outputs `token`, its `score` and, if asked, `softmax`: the two top probabilities' gap.
-
-    For beams, each row has the likeliest tokens that a search can need, with log-probabilities.
-    """
+def choose(g: Layout, features: str, spec: GeneratorSpec, how: Choosing, gap: bool) -> None:
+    """Outputs the best token or, for beams, as many as a search can need."""
     rules, beams, screen = how.rules, how.beams, spec.screen if how.screen else None
     size = spec.vocabulary.weight.shape[0]
     # Enough for a full set of beams, even if every stop token is among them.
@@ -35,7 +24,7 @@ def choose(g: Graph, features: str, spec: GeneratorSpec, how: Choosing, gap: boo
         scores = _all_scores(g, features, spec.vocabulary)
         scores = g.op("LogSoftmax", scores) if beams else scores
     else:
-        rough = dense(g, dense(g, features, screen.reduce), screen.expand)
+        rough = g.linear(g.linear(features, screen.reduce), screen.expand)
         count = min(size, max(screen.candidates, 4 * wanted))
         ids = _highest(g, ruled(g, rough, rules, size, among), count)
         scores = _some_scores(g, features, spec.vocabulary, ids)
@@ -55,7 +44,7 @@ def choose(g: Graph, features: str, spec: GeneratorSpec, how: Choosing, gap: boo
 
 
 def _highest(g: Graph, scores: str, count: int) -> str:
-    """[rows, count]: the tokens with the highest scores, in any order."""
+    """Gives each row's `count` tokens with the highest scores, in any order."""
     return g.ops("TopK", scores, g.constant([count]), outputs=2, sorted=0)[1]
 
 
@@ -80,7 +69,7 @@ def _some_scores(g: Graph, features: str, spec: Vocabulary, ids: str) -> str:
 
 
 def penalized(g: Graph, scores: str, penalty: str) -> str:
-    """As transformers' repetition penalty, which lowers a score of either sign."""
+    """Applies transformers' repetition penalty, which lowers a score of either sign."""
     negative = g.op("Less", scores, g.constant(0.0, "float32"))
     return g.op("Where", negative, g.op("Mul", scores, penalty), g.op("Div", scores, penalty))
 

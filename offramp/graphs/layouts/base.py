@@ -1,22 +1,27 @@
-"""The operations that the encoder and its heads are written against."""
+"""The operations that the block and the heads are written against."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from offramp.graphs.builder import Graph, Shape
-from offramp.graphs.generation import spec as generation
+from offramp.graphs.ops import activation
 from offramp.graphs.spec import Attention, Linear, Norm, Weight
 
 
 class Layout(Graph, ABC):
     """A graph whose per-token values are packed, [tokens, ...], or padded, [rows, length, ...]."""
 
-    dtype: str  # of hidden states and matrix products
+    dtype: str  # of matrix products
     index_dtype: str  # of token ids and lengths
 
     # Set once tokens have been merged: how many each stands for [tokens], and the rows' lengths.
     sizes: str | None = None
     merged_lengths: str | None = None
+
+    @property
+    def state_dtype(self) -> str:
+        """The type of the states between two layers."""
+        return self.dtype
 
     def add_input(self, name: str, dtype: str | None = None, *sizes: int) -> str:
         return self.input(name, dtype or self.index_dtype, self.shape_of(name, sizes))
@@ -37,10 +42,28 @@ class Layout(Graph, ABC):
         return self.cast(x, self.dtype)
 
     def column(self, x: str) -> str:
-        """From [n, ...] to [n, 1, ...]."""
-        return self.op("Unsqueeze", x, self.constant([1]))
+        """Reshapes [n, ...] to [n, 1, ...]."""
+        return self.unsqueeze(x, 1)
 
-    def norm(self, x: str, spec: Norm | generation.Norm | None) -> str:
+    def unsqueeze(self, x: str, *axes: int) -> str:
+        return self.op("Unsqueeze", x, self.constant(axes))
+
+    def block_input(self, x: str, norm: Norm | None) -> str:
+        """Prepares the states for an attention or an MLP to read."""
+        return self.downcast(self.norm(x, norm))
+
+    def residual(self, x: str, change: str) -> str:
+        return self.op("Add", change, x)
+
+    def activation(self, x: str, name: str) -> str:
+        return activation(self, x, name)
+
+    def linear_activation(self, x: str, spec: Linear, name: str, upcast: bool = False) -> str:
+        """Applies a linear map and then an activation, which `upcast` computes in fp32."""
+        y = self.linear(x, spec)
+        return self.activation(self.upcast(y) if upcast else y, name)
+
+    def norm(self, x: str, spec: Norm | None) -> str:
         if spec is None:
             return x
         weights = [self.like(x, w) for w in (spec.weight, spec.bias) if w is not None]
@@ -48,11 +71,11 @@ class Layout(Graph, ABC):
         return self.op(kind, x, *weights, epsilon=spec.epsilon)
 
     def pad(self, x: str) -> str:
-        """From this layout to [rows, length, ...]."""
+        """Converts from this layout to [rows, length, ...]."""
         return x
 
     def unpad(self, x: str, *trailing: int) -> str:
-        """From [rows, length, *trailing] back to this layout."""
+        """Converts [rows, length, *trailing] back to this layout."""
         return x
 
     def for_each_row(self, x: str) -> str:
@@ -69,15 +92,15 @@ class Layout(Graph, ABC):
 
     @abstractmethod
     def columns(self) -> str:
-        """[length]: 0, 1, ... up to the padded length."""
+        """Gives 0, 1, and so on up to the padded length."""
 
     @abstractmethod
     def mask(self) -> str:
-        """[rows, length]: true at tokens, and false at padding."""
+        """Gives [rows, length], which is true at tokens and false at padding."""
 
     @abstractmethod
     def positions(self, limit: int) -> str:
-        """Each token's index in its row, to look up in a table of `limit` positions."""
+        """Gives each token's index in its row, to look up in a table of `limit` positions."""
 
     @abstractmethod
     def token_ones(self) -> str:
@@ -89,15 +112,23 @@ class Layout(Graph, ABC):
 
     @abstractmethod
     def first_token(self, x: str, truncated: bool = False) -> str:
-        """[rows, width] in fp32. `truncated` says that `x` already holds no other tokens."""
+        """Gives each row's first token in fp32. If `truncated`, `x` holds no others."""
 
     @abstractmethod
     def first_two_tokens(self, x: str, norm: Norm | None) -> str:
-        """[rows, 2 * width] in fp32: both tokens, normalized and concatenated."""
+        """Gives each row's first two tokens in fp32, normalized and concatenated."""
+
+    @abstractmethod
+    def with_neighbours(self, x: str, distance: int) -> str:
+        """Puts each token between the two that lie so far away in its row, or between zeros."""
+
+    @abstractmethod
+    def max_pool(self, x: str) -> str:
+        """Gives the maximum over each row's tokens in fp32, as [rows, width]."""
 
     @abstractmethod
     def attention_pool(self, x: str, weight: Weight) -> str:
-        """[rows, width] in fp32. Each column of `weight` scores the tokens for one slice of `x`."""
+        """Pools each row in fp32. A column of `weight` scores the tokens for one slice of `x`."""
 
     @abstractmethod
     def attention(self, query: str, key: str, value: str, spec: Attention, bias: str | None) -> str:
@@ -112,5 +143,5 @@ class Layout(Graph, ABC):
         """`lowest` is a lower bound of `x` near zero, which lets int8 round it more finely."""
 
     @abstractmethod
-    def linear_activation(self, x: str, spec: Linear, name: str, upcast: bool = False) -> str:
-        """A linear map and then an activation, which `upcast` computes in fp32."""
+    def halves(self, x: str, size: int) -> list[str]:
+        """Splits each token's values into two parts of that size."""

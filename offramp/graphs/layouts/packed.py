@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 from offramp.graphs.builder import CONTRIB, Shape
 from offramp.graphs.layouts.base import Layout
-from offramp.graphs.ops import ACTIVATIONS, int8_product, stepped_product
+from offramp.graphs.ops import ACTIVATIONS, block_product, int8_product, stepped_product
 from offramp.graphs.spec import Attention, Linear, Norm, Weight
 
 
 class PackedGraph(Layout):
     dtype, index_dtype = "float32", "int64"
+    many_tokens = True  # in each run, so a pass over them costs more than a node does
+    fuses_bias = True  # an activation's kernel adds the bias, where it can
 
     def shape_of(self, name: str, sizes: Sequence[int]) -> Shape:
         return [
@@ -28,7 +30,7 @@ class PackedGraph(Layout):
         return self.op("Less", self.columns(), self.column(self.lengths()))
 
     def positions(self, limit: int) -> str:
-        return self.op("Mod", self._slots(), self._longest())
+        return self.op("Mod", self._padded_places(), self._longest())
 
     def token_ones(self) -> str:
         return self.constant(1)
@@ -40,7 +42,7 @@ class PackedGraph(Layout):
 
     def unpad(self, x: str, *trailing: int) -> str:
         flat = self.op("Reshape", x, self.constant([-1, *trailing]))
-        return self.op("Gather", flat, self._slots())
+        return self.op("Gather", flat, self._padded_places())
 
     def truncate(self, x: str) -> str:
         return self.op("Gather", x, self._starts())
@@ -53,6 +55,23 @@ class PackedGraph(Layout):
         second = self.op("Gather", x, self.op("Add", self._starts(), self.constant(1)))
         return self.op("Concat", self.first_token(x), second, axis=1)
 
+    def with_neighbours(self, x: str, distance: int) -> str:
+        owners = self.op("Div", self._padded_places(), self._longest())
+        first, length = (
+            self.op("Gather", each, self.column(owners))
+            for each in (self._starts(), self.lengths())
+        )
+        near = self.op(
+            "Add", self.column(self.positions(0)), self.constant([-distance, 0, distance])
+        )
+        inside = self.op("Equal", self.op("Mod", near, length), near)
+        places = self.op("Where", inside, self.op("Add", first, near), self.constant(-1))
+        ending_in_zeros = self.op("Pad", x, self.constant([0, 0, 1, 0]))
+        return self.op("Flatten", self.op("Gather", ending_in_zeros, places))
+
+    def max_pool(self, x: str) -> str:
+        return self.op("ReduceMax", self.pad(x), self.constant([1]), keepdims=0)
+
     def attention_pool(self, x: str, weight: Weight) -> str:
         # This is attention with a head for each pool, queries of 1, and the scores as keys.
         x, pools = self.pad(x), weight.shape[1]
@@ -60,18 +79,16 @@ class PackedGraph(Layout):
         rows = self.op("Shape", self.lengths())
         shape = self.op("Concat", rows, self.constant([1, pools]), axis=0)
         ones = self.op("Expand", self.constant(1.0, "float32"), shape)
-        return self.op("Flatten", self._attend(ones, scores, x, pools, None, scale=1.0))
+        return self.op("Flatten", self._attend(ones, scores, x, (pools, pools), None, scale=1.0))
 
     def attention(self, query: str, key: str, value: str, spec: Attention, bias: str | None) -> str:
-        scale = spec.scale if spec.positions else None
+        scale = spec.scale if spec.positions or spec.score_scale else None
         if self.sizes:  # a merged token draws as much attention as all that it stands for
-            by_key = self.op(
-                "Unsqueeze", self.pad(self.op("Log", self.sizes)), self.constant([1, 2])
-            )
+            by_key = self.unsqueeze(self.pad(self.op("Log", self.sizes)), 1, 2)
             queries = self.op("Gather", self.op("Shape", query), self.constant([1]))
             shape = self.op("Concat", self.constant([1, 1]), queries, self.constant([1]), axis=0)
             bias = self.op("Expand", by_key, shape)
-        return self._attend(query, key, value, spec.num_heads, bias, scale)
+        return self._attend(query, key, value, (spec.num_heads, spec.kv_heads), bias, scale)
 
     def first_token_attention(self, query: str, key: str, value: str, spec: Attention) -> str:
         # The query is repeated, since the kernel for a single one rounds differently by padding.
@@ -80,46 +97,65 @@ class PackedGraph(Layout):
         return self.op("Gather", context, self.constant(0), axis=1)
 
     def embed_patches(self, spec: Linear) -> str:
-        pixels = self.add_input("patches", "float32", spec.weight.shape[0])
+        pixels = self.add_input("patches", "float32", spec.inputs)
         return self.linear(pixels, spec, bias=False)
 
     def linear(self, x: str, spec: Linear, bias: bool = True, lowest: float | None = None) -> str:
-        if spec.factor is not None:
-            x = self.op("Mul", x, self.weight(spec.factor))
+        added = self.weight(spec.bias) if bias and spec.bias else None
+        x = x if spec.factor is None else self.op("Mul", x, self.weight(spec.factor))
+        x = x if spec.shift is None else self.op("Add", x, self.weight(spec.shift))
         if spec.scale is None:
             y = self.op("MatMul", x, self.weight(spec.weight))
-        elif spec.step is None:
-            y = int8_product(self, x, spec.weight, spec.scale, lowest, wide=lowest is not None)
-        else:
-            added = self.weight(spec.bias) if bias else None
+        elif spec.blocked_inputs:
+            return block_product(self, x, spec, spec.scale, added)
+        elif spec.step is not None:
             return stepped_product(self, x, spec.weight, spec.scale, spec.step, added)
-        return self.op("Add", y, self.weight(spec.bias)) if bias else y
+        else:
+            wide = self.many_tokens and lowest is not None
+            y = int8_product(self, x, spec.weight, spec.scale, lowest, wide)
+        return self.op("Add", y, added) if added else y
+
+    def halves(self, x: str, size: int) -> list[str]:
+        return self.ops("Split", x, outputs=2, axis=1, num_outputs=2)
+
+    def activation(self, x: str, name: str) -> str:
+        if name == "gelu":
+            return self.op("Gelu", x)
+        kernel = ACTIVATIONS[name]
+        return self.op(kernel.op, x, domain=CONTRIB if kernel.fuses_bias else "")
 
     def linear_activation(self, x: str, spec: Linear, name: str, upcast: bool = False) -> str:
         kernel = ACTIVATIONS[name]
-        if name == "gelu" and spec.step is not None:  # the product adds the bias; Gelu is faster
-            return self.op("Gelu", self.linear(x, spec))
-        if kernel.fuses_bias:
-            product = self.linear(x, spec, bias=False)
-            return self.op(kernel.op, product, self.weight(spec.bias), domain=CONTRIB)
-        return self.op(kernel.op, self.linear(x, spec))
+        in_product = name == "gelu" and spec.step is not None  # it adds the bias; Gelu is faster
+        if in_product or not (self.fuses_bias and kernel.fuses_bias and spec.bias):
+            return super().linear_activation(x, spec, name)
+        product = self.linear(x, spec, bias=False)
+        return self.op(kernel.op, product, self.weight(spec.bias), domain=CONTRIB)
 
     def _attend(
-        self, query: str, key: str, value: str, heads: int, bias: str | None, scale: float | None
+        self,
+        query: str,
+        key: str,
+        value: str,
+        heads: tuple[int, int],
+        bias: str | None,
+        scale: float | None,
     ) -> str:
         """A row's result is the same, bit for bit, at any padding."""
         no_cache = ("", "")
         inputs = query, key, value, bias or "", *no_cache, self.lengths()
-        return self.op("Attention", *inputs, q_num_heads=heads, kv_num_heads=heads, scale=scale)
+        return self.op(
+            "Attention", *inputs, q_num_heads=heads[0], kv_num_heads=heads[1], scale=scale
+        )
 
     def _longest(self) -> str:
         return self.op("ReduceMax", self.lengths(), keepdims=0)
 
     def _starts(self) -> str:
-        """[rows]: the index of each row's first token."""
+        """Gives the index of each row's first token."""
         return self.op("CumSum", self.lengths(), self.constant(0), exclusive=1)
 
-    def _slots(self) -> str:
-        """[tokens]: each token's index in the flattened [rows, length]."""
+    def _padded_places(self) -> str:
+        """Gives each token's index in the flattened [rows, length]."""
         flat = self.constant([-1])
         return self.op("Reshape", self.op("NonZero", self.op("Reshape", self.mask(), flat)), flat)

@@ -2,19 +2,18 @@
 
 No shape depends on a value and no node computes a shape, so a run is one CUDA graph with no node on
 the host. That is why index ranges, such as `columns`, are inputs. Matrix products have the type of
-their inputs, while norms and softmax sum in fp32. Generators' padded graphs use this class too.
+their inputs, while norms and softmax sum in fp32.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from offramp.graphs.builder import CONTRIB, Shape
-from offramp.graphs.generation import spec as generation
+from offramp.graphs.builder import Shape
 from offramp.graphs.layouts.base import Layout
-from offramp.graphs.ops import activation, token_peaks
+from offramp.graphs.ops import token_peaks
 from offramp.graphs.spec import Attention, Linear, Norm, Weight
-from offramp.runtime.gpu.shapes import AXES, stem
-from offramp.runtime.tokenizer import GREY
+from offramp.runtime.backends.gpu.shapes import AXES, stem
+from offramp.runtime.inputs.tokenizer import GREY
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "float16"}
 # These are finite, since a fused softmax may subtract one masked score from another.
@@ -23,8 +22,8 @@ MASKED = {"float32": -1e30, "float16": -6e4, "bfloat16": -1e30}
 
 class Dialect(NamedTuple):
     precision: str
-    # A fused graph is for ONNX Runtime. It uses that runtime's attention operator, and has no casts
-    # around kernels that already sum in fp32. Otherwise it is plain ONNX, which TensorRT fuses.
+    # A fused graph is for ONNX Runtime. It uses the Attention operator, and has no casts around
+    # kernels that already sum in fp32. Otherwise it is plain ONNX, which TensorRT fuses.
     fused: bool
 
 
@@ -50,7 +49,7 @@ class PaddedGraph(Layout):
         return self.op("Less", self.columns(), self.unsqueeze(self.lengths(), 1))
 
     def positions(self, limit: int) -> str:
-        """[length]. They are clamped, since a length bucket may be longer than the table."""
+        """Gives clamped positions, since a length bucket may be longer than the table."""
         return self.op("Min", self.columns(), self.constant(limit - 1, "int32"))
 
     def token_ones(self) -> str:
@@ -72,6 +71,27 @@ class PaddedGraph(Layout):
     def first_two_tokens(self, x: str, norm: Norm | None) -> str:
         return self.op("Concat", *(self.norm(self._token(x, i), norm) for i in (0, 1)), axis=1)
 
+    def with_neighbours(self, x: str, distance: int) -> str:
+        columns = self.columns()
+        before, after = (
+            self.op("Add", columns, self.like(columns, n)) for n in (-distance, distance)
+        )
+
+        def tokens_at(places: str, inside: str) -> str:
+            clamped = self.op("Max", places, self.like(columns, 0))
+            clamped = self.op("Min", clamped, self.op("ReduceMax", columns))
+            found = self.op("Gather", x, clamped, axis=1)
+            return self.op("Where", self.unsqueeze(inside, -1), found, self.like(x, 0.0))
+
+        left = tokens_at(before, self.op("Less", self.like(columns, -1), before))
+        right = tokens_at(after, self.op("Less", after, self.column(self.lengths())))
+        return self.op("Concat", left, x, right, axis=2)
+
+    def max_pool(self, x: str) -> str:
+        x = self.upcast(x)
+        x = self.op("Where", self.unsqueeze(self.mask(), 2), x, self.like(x, MASKED["float32"]))
+        return self.op("ReduceMax", x, self.constant([1]), keepdims=0)
+
     def attention_pool(self, x: str, weight: Weight) -> str:
         width, pools = weight.shape
         scores = self.op("Transpose", self.op("MatMul", x, self.like(x, weight)), perm=[0, 2, 1])
@@ -80,50 +100,50 @@ class PaddedGraph(Layout):
         return self.upcast(self.op("Reshape", pooled, self.constant([0, width])))
 
     def attention(self, query: str, key: str, value: str, spec: Attention, bias: str | None) -> str:
-        parts = query, key, value
-        return self.attend_rows(parts, spec.num_heads, spec.head_size, spec.scale, bias)
+        """Given each row's length, ONNX's Attention gets a CUDA kernel that never holds the scores,
+        in every precision and with a bias too. MultiHeadAttention would hold them all in fp32,
+        unless its mask also listed where each row starts (ONNX Runtime 1.32)."""
+        heads, shared, size = spec.num_heads, spec.kv_heads, spec.head_size
+        if shared < heads:  # each head gets a copy of its group's keys and values
+            owners = self.constant([head * shared // heads for head in range(heads)])
+            by_head = (
+                self.op("Reshape", x, self.constant([0, 0, shared, size])) for x in (key, value)
+            )
+            copies = (self.op("Gather", x, owners, axis=2) for x in by_head)
+            key, value = (
+                self.op("Reshape", x, self.constant([0, 0, heads * size])) for x in copies
+            )
+        if self.fused:
+            mask, no_cache = self.like(query, bias) if bias else "", ("", "")
+            inputs = query, key, value, mask, *no_cache, self.cast(self.lengths(), "int64")
+            return self.op(
+                "Attention", *inputs, q_num_heads=heads, kv_num_heads=heads, scale=spec.scale
+            )
+        query, key, value = (self.split_heads(x, heads, size) for x in (query, key, value))
+        context = self.attend_heads(query, key, value, spec.scale, self.key_mask(), bias)
+        return self.merge_heads(context, heads * size)
 
     def embed_patches(self, spec: Linear) -> str:
-        """They come as bytes, which are a quarter as much to upload."""
-        pixels = self.upcast(self.add_input("patches", "uint8", spec.weight.shape[0]))
+        """Embeds patches that come as bytes, which are a quarter as much to upload."""
+        pixels = self.upcast(self.add_input("patches", "uint8", spec.inputs))
         grey = self.like(pixels, float(GREY))
         return self.linear(self.downcast(self.op("Div", self.op("Sub", pixels, grey), grey)), spec)
 
-    def linear(
-        self,
-        x: str,
-        spec: Linear | generation.Dense,
-        bias: bool = True,
-        lowest: float | None = None,
-    ) -> str:
+    def linear(self, x: str, spec: Linear, bias: bool = True, lowest: float | None = None) -> str:
         if spec.scale:
-            assert isinstance(spec, Linear)  # a generator's 8 bits are for the CPU
+            assert not spec.blocked_inputs  # a generator's 8 bits are for the CPU
             y = self.like(x, self._int8_product(self.upcast(x), spec, spec.scale))
         else:
             y = self.op("MatMul", x, self.like(x, spec.weight))
         return self.op("Add", y, self.like(x, spec.bias)) if bias and spec.bias else y
 
-    def linear_activation(self, x: str, spec: Linear, name: str, upcast: bool = False) -> str:
-        y = self.linear(x, spec)
-        return activation(self, self.upcast(y) if upcast else y, name)
+    def halves(self, x: str, size: int) -> list[str]:
+        return self.ops("Split", x, self.constant([size, size]), outputs=2, axis=2)
 
-    def norm(self, x: str, spec: Norm | generation.Norm | None) -> str:
+    def norm(self, x: str, spec: Norm | None) -> str:
         if self.fused or spec is None:
             return super().norm(x, spec)
         return self.like(x, super().norm(self.upcast(x), spec))
-
-    def attend_rows(
-        self, parts: Sequence[str], heads: int, size: int, scale: float, bias: str | None
-    ) -> str:
-        """`attention`, where `parts` are the query, key and value [rows, length, heads * size]."""
-        if self.fused and bias is None:
-            inputs = *parts, "", self.lengths()
-            return self.op(
-                "MultiHeadAttention", *inputs, domain=CONTRIB, num_heads=heads, scale=scale
-            )
-        query, key, value = (self.split_heads(part, heads, size) for part in parts)
-        context = self.attend_heads(query, key, value, scale, self.key_mask(), bias)
-        return self.merge_heads(context, heads * size)
 
     def attend_heads(
         self, query: str, key: str, value: str, scale: float, mask: str, bias: str | None = None
@@ -142,7 +162,7 @@ class PaddedGraph(Layout):
         return self.unsqueeze(self.mask(), 1, 2)
 
     def split_heads(self, x: str, heads: int, size: int, rows_axis: int = 0) -> str:
-        """From [rows, tokens, heads * size], or tokens first, to [rows, heads, tokens, size]."""
+        """Splits [rows, tokens, heads * size], or tokens first, to [rows, heads, tokens, size]."""
         split = self.op("Reshape", x, self.constant([0, 0, heads, size]))
         return self.op("Transpose", split, perm=[rows_axis, 2, 1 - rows_axis, 3])
 
@@ -150,11 +170,8 @@ class PaddedGraph(Layout):
         turned = self.op("Transpose", x, perm=[2, 0, 1, 3] if rows_axis else [0, 2, 1, 3])
         return self.op("Reshape", turned, self.constant([0, 0, width]))
 
-    def unsqueeze(self, x: str, *axes: int) -> str:
-        return self.op("Unsqueeze", x, self.constant(axes))
-
     def _int8_product(self, x: str, spec: Linear, scale: Weight) -> str:
-        """As TensorRT takes it: signed, with a constant step. Where the spec has none, each token
+        """TensorRT takes signed int8 with a constant step. Where the spec has none, each token
         is scaled by its own peak, so that no row depends on its neighbours."""
         if spec.factor:
             x = self.op("Mul", x, self.weight(spec.factor))

@@ -6,7 +6,9 @@ from offramp.graphs.spec import Linear
 
 
 class QdqGraph(PackedGraph):
-    """It rounds to the same levels as the graphs for ONNX Runtime."""
+    """The packed layout for OpenVINO. It rounds to the same levels as ONNX Runtime's."""
+
+    fuses_bias = False
 
     def linear(self, x: str, spec: Linear, bias: bool = True, lowest: float | None = None) -> str:
         if spec.scale is None:
@@ -23,10 +25,10 @@ class QdqGraph(PackedGraph):
             peak = self.op("Max", peak, self.constant(1e-12, "float32")) if zero == ZERO else peak
             rounded = self._rounded(self.op("Div", x, peak), 1 / (255 - zero), zero)
             y = self.op("Mul", self.op("MatMul", rounded, weight), peak)
-        return self.op("Add", y, self.weight(spec.bias)) if bias else y
+        return self.op("Add", y, self.weight(spec.bias)) if bias and spec.bias else y
 
-    def linear_activation(self, x: str, spec: Linear, name: str, upcast: bool = False) -> str:
-        return activation(self, self.linear(x, spec), name)
+    def activation(self, x: str, name: str) -> str:
+        return activation(self, x, name)
 
     def _rounded(self, x: str, step: float, zero: int) -> str:
         scale = self.constant(step, "float32"), self.constant(zero, "uint8")

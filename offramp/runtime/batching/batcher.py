@@ -7,14 +7,14 @@ a second dispatcher, and deadlines are watched by a thread that does nothing els
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
 from offramp.runtime.batching.dispatcher import Dispatcher, Work
 from offramp.runtime.batching.request import Request
 from offramp.runtime.errors import OfframpError, OverloadError, TooLargeError
-from offramp.runtime.inputs import characters_of
+from offramp.runtime.inputs.parsing import characters_of
 from offramp.runtime.threads import Pool
 
 # Tokenizing this much takes about a millisecond, which is less than is worth handing over.
@@ -47,8 +47,8 @@ class Batcher:
         """Inputs that wait for their first layer."""
         return len(self._unprepared) + len(self._small) + len(self._large)
 
-    def put(self, work: Work, requests: Sequence[Request]) -> None:
-        """All of them, or none. They share batches with those that have the same `work`."""
+    def put(self, requests: Mapping[Request, Work]) -> None:
+        """Queues all of them, or none. Each shares batches with those that have the same work."""
         quick = sum(characters_of(request.text) for request in requests) <= QUICK_CHARACTERS
         with self._changed:
             if self._closed:
@@ -62,11 +62,11 @@ class Batcher:
                 self._watcher.submit(self._watch)
                 self._watching = True
             if not quick:
-                self._preparer.submit(partial(self._prepare, work, requests))
+                self._preparer.submit(partial(self._prepare, requests))
             self._unprepared.update(requests)
             self._watched += requests
         if quick:
-            self._prepare(work, requests)
+            self._prepare(requests)
 
     def close(self) -> None:
         """Returns once every request is settled, unless a future's callback is the caller."""
@@ -79,12 +79,14 @@ class Batcher:
         for pool in (*pools, self._watcher):
             pool.close()
 
-    def _prepare(self, work: Work, requests: Sequence[Request]) -> None:
+    def _prepare(self, requests: Mapping[Request, Work]) -> None:
         try:
-            tokens = self._encode(work, requests)
+            tokens = self._encode(requests)
             dispatcher = self._small if tokens <= SMALL_TOKENS else self._large
             with self._changed:  # in one step, or the queue's limit would count them twice
-                dispatcher.put(work, [request for request in requests if not request.settled])
+                for work in dict.fromkeys(requests.values()):
+                    own = [x for x in requests if requests[x] is work and not x.settled]
+                    dispatcher.put(work, own)
                 self._unprepared.difference_update(requests)
         except BaseException as error:  # each future needs an end
             for request in requests:
@@ -96,25 +98,28 @@ class Batcher:
                 self._unprepared.difference_update(requests)
                 self._changed.notify_all()
 
-    def _encode(self, work: Work, requests: Sequence[Request]) -> int:
+    def _encode(self, requests: Mapping[Request, Work]) -> int:
         """Returns the tokens that the call reads, and those that its later inputs may write."""
         tokens, most = 0, self.allowance
-        if most.pixels < math.inf and (pixels := sum(map(work.pixels, requests))) > most.pixels:
+        sizes = (x.pipeline.task.pixels(r.text) for r, x in requests.items() if x.pipeline.task)
+        if most.pixels < math.inf and (pixels := sum(sizes)) > most.pixels:
             raise TooLargeError(
                 f"{pixels:,} pixels, where WebP counts eight times; the limit is {most.pixels:,} "
                 "a request"
             )
         for request in filter(Request.wanted, requests):
             try:
-                tokens += work.encode(request)
+                encode = requests[request].pipeline.encode
+                request.encoded = encode(request.text, request.where, request.max_new_tokens)
+                tokens += sum(len(row.ids) for row in request.encoded.rows)
             except OfframpError as error:
                 request.fail(error)
             if tokens > most.tokens:
                 raise TooLargeError(f"more than {most.tokens:,} tokens, the limit for a request")
-        return tokens + sum(request.max_new_tokens or 0 for request in requests[1:])
+        return tokens + sum(request.max_new_tokens or 0 for request in list(requests)[1:])
 
     def _watch(self) -> None:
-        """Outside the lock wherever a request may settle, since its callbacks may queue another."""
+        """A request must settle outside the lock, since its callbacks may queue another."""
         while True:
             time.sleep(WATCH_SECONDS)
             with self._changed:

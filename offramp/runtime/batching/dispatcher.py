@@ -2,10 +2,12 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from offramp.runtime.batching.request import Request
+from offramp.runtime.pipeline import Pipeline
 from offramp.runtime.threads import Pool
 
 
@@ -22,16 +24,12 @@ class Scheduler(Protocol):
         """A short piece of work. `new` is empty only while it is busy."""
 
 
-class Work(Protocol):
-    """Prepares requests for one pipeline, and makes the scheduler that runs them."""
+@dataclass(eq=False)
+class Work:
+    """Requests that have the same work share batches."""
 
-    def pixels(self, request: Request) -> int:
-        """Of its image, without decoding it."""
-
-    def encode(self, request: Request) -> int:
-        """Sets its `encoded`, and returns the number of tokens."""
-
-    def scheduler(self) -> Scheduler: ...
+    pipeline: Pipeline
+    scheduler: Callable[[], Scheduler]
 
 
 class Dispatcher:
@@ -75,7 +73,7 @@ class Dispatcher:
                 _serve_alone(work.scheduler(), request)
 
     def _take(self, work: Work, room: int) -> list[Request]:
-        """Outside the lock wherever a request may settle, since its callbacks may queue another."""
+        """A request must settle outside the lock, since its callbacks may queue another."""
         taken: list[Request] = []
         with self._lock:
             while self._queue and len(taken) < room:
@@ -89,7 +87,7 @@ class Dispatcher:
 
 
 def _serve_alone(scheduler: Scheduler, request: Request) -> None:
-    """After a batch has failed, so that only the request at fault does."""
+    """Runs a request alone after its batch has failed, so that only the one at fault fails."""
     try:
         if request.wanted():
             scheduler.step([request])

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 
 from offramp.runtime.errors import DeadlineError
+from offramp.runtime.tasks.ranking import as_asked
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +24,7 @@ class Request:
     future: Future[Any] = field(default_factory=Future)
     pieces_sent: int = 0
     encoded: Any = None  # once it has been prepared
+    result: Any = None  # once it has been answered: for the audit, before `top_k` cuts it
     _settling: Lock = field(default_factory=Lock)
 
     @property
@@ -37,7 +39,8 @@ class Request:
 
     def answer(self, result: Any) -> None:
         if self._settle():
-            self.future.set_result(result)
+            self.result = result
+            self.future.set_result(as_asked(self.text, result))
 
     def fail(self, error: BaseException) -> None:
         if self._settle():

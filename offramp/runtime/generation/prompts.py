@@ -7,19 +7,19 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from offramp.runtime.bundle.schema import Tokenization
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.excerpts import CHARACTERS_A_TOKEN, encoded, excerpt
 from offramp.runtime.generation.schema import Prompt
-from offramp.runtime.inputs import Text
-from offramp.runtime.schema import Tokenization
-from offramp.runtime.tokenizer import Tokens, open_tokenizer, some_text
+from offramp.runtime.inputs.excerpts import CHARACTERS_A_TOKEN, encoded, excerpt
+from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.inputs.tokenizer import Tokens, open_tokenizer, some_text
 
 QUESTION = "question: {} context: {}"  # as T5 was trained on SQuAD
 BYTE = re.compile("<0x[0-9A-F]{2}>")
 MARKERS = re.compile("[\U000f0000\U000f0001]")  # transformers drops these where it sanitizes
 LEAST_SHARED = 2  # tokens that are worth computing once for all prompts
 
-Span = tuple[int, int] | None  # a token's characters; None for one that the tokenizer added
+Offsets = tuple[int, int] | None  # a token's characters; None for one that the tokenizer added
 
 
 def message(prompt: Prompt, row: Text) -> str:
@@ -53,8 +53,14 @@ class Prompter:
         self._lead_length = len(tokenizer.decode(self._lead))
         self._shared = self._opening_ids() if decoder_only else []
 
+    def special_tokens(self) -> list[str]:
+        """Lists the tokens that are put around a text. NLLB's name the source language."""
+        found = encoded(self._tokenizer, some_text(self._tokenizer), special=not self._prompt.chat)
+        owned = zip(found.tokens, found.sequence_ids, strict=True)
+        return [token for token, owner in owned if owner is None]
+
     def _opening_ids(self) -> list[int]:
-        """Of the template and the prefix, less the last, which may join with the caller's text."""
+        """Tokenizes the template and prefix, less the last token, which may join the text."""
         text = self._prompt.opening + self._prompt.prefix
         ids = encoded(self._tokenizer, text, special=not self._prompt.chat).ids[:-1]
         return ids if len(ids) >= LEAST_SHARED else []
@@ -94,7 +100,7 @@ class Prompter:
         cut = set(places[:excess] if from_end else places[-excess:])
         return Tokens([token for i, token in enumerate(ids) if i not in cut], [], truncated=True)
 
-    def _tokens(self, message: str, where: str) -> tuple[list[int], list[Span]]:
+    def _tokens(self, message: str, where: str) -> tuple[list[int], list[Offsets]]:
         """With `plain_ids`, the message's control tokens are spelled out as plain text."""
         prompt, before = self._prompt, len(self._prompt.opening)
         text, controls = prompt.opening + message + prompt.closing, self._control.finditer(message)
@@ -145,7 +151,7 @@ def _is_within(span: tuple[int, int], first: int, last: int) -> bool:
 
 
 def within_a_text(tokenizer: Tokenizer, piece: str) -> tuple[list[int], list[tuple[int, int]]]:
-    """Its ids and offsets as after a line break, where SentencePiece puts no space before it."""
+    """Tokenizes a piece as after a line break, where SentencePiece puts no space before it."""
     newline, encoding = encoded(tokenizer, "\n").ids, encoded(tokenizer, "\n" + piece)
     if piece and encoding.ids[: len(newline)] == newline:
         offsets = [(start - 1, end - 1) for start, end in encoding.offsets[len(newline) :]]

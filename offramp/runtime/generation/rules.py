@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offramp.runtime.engine import Array
+from offramp.runtime.backends.engine import Array
 from offramp.runtime.generation.schema import Rules
 
 
@@ -71,6 +71,12 @@ def forced_token(rules: Rules, row: History) -> int | None:
     if row.generated == row.limit - 1 and rules.forced_eos_token_id is not None:
         return rules.forced_eos_token_id
     return rules.forced_bos_token_id if len(row.tokens) == 1 else None
+
+
+def is_unfinished(rules: Rules, tokens: Sequence[int], limit: int) -> bool:
+    """Says whether the limit ended a text. A stop token that the limit forced does not count."""
+    forced = len(tokens) == limit and rules.forced_eos_token_id is not None
+    return forced or tokens[-1] not in rules.eos_token_id
 
 
 def _banned(rules: Rules, row: History) -> list[int]:

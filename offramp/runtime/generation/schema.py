@@ -3,24 +3,23 @@
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
-from offramp.runtime.certificate import Certificate, Share
-from offramp.runtime.schema import (
-    FIRST_FORMAT,
-    TERMS_FORMAT,
+from offramp.runtime.bundle.certificate import Certificate, Share
+from offramp.runtime.bundle.schema import (
     UNPRUNED,
     Commit,
     Document,
     FileName,
+    Kind,
     Large,
     MostRows,
     Small,
     Stage,
     Tokenization,
-    later,
+    optional,
 )
 
 MEASURES = ("softmax", "saturation", "classifier")
@@ -82,7 +81,7 @@ class Prompt(Document):
     closing: str = ""
     strip: bool = False  # the template trims white space from the message
     # Where the tokenizer has `sanitize_control_tokens`: the ids that spell out each control token.
-    plain_ids: dict[str, tuple[int, ...]] = later({})
+    plain_ids: dict[str, tuple[int, ...]] = optional({})
 
 
 class Beams(Document):
@@ -115,8 +114,9 @@ class GeneratorInfo(Document):
     finetuned: bool
     heads: FileName
     parity_error: float  # largest relative difference from transformers' states seen at export
-    beams: Beams | None = later(None)  # None: the original is greedy
-    revision: Commit | None = later(None)  # of a model from the hub
+    beams: Beams | None = optional(None)  # None: the original is greedy
+    revision: Commit | None = optional(None)  # of a model from the hub
+    vectors: ClassVar[None] = None  # an embedding model's info has them
 
     @model_validator(mode="after")
     def _within_the_vocabulary(self) -> Self:
@@ -134,8 +134,8 @@ class GeneratorInfo(Document):
         return f"{self.num_beams}-beam" if self.beams else "greedy"
 
     @property
-    def kind(self) -> bool:
-        return self.pairs
+    def kind(self) -> Kind:
+        return Kind.of_texts(self.pairs)
 
 
 class Drafts(Document):
@@ -159,16 +159,11 @@ class DecodingPolicy(Document):
     stages: tuple[Stage, ...] = Field(min_length=1)
     vocabulary: FileName | None  # None where the only stage holds it
     # Its graphs take rows at different positions, and several new tokens of a row.
-    ragged: bool = later(False)
-    drafts: Drafts | None = later(None)
-    beams: Annotated[int, Field(gt=0, le=MOST_BEAMS)] = later(1)
-    weights: FileName = later(UNPRUNED)  # or the name of a pruned decoder
-    most_rows: MostRows | None = later(None)
-
-    @property
-    def format_version(self) -> int:
-        """The oldest that can hold its buckets."""
-        return TERMS_FORMAT if self.most_rows else FIRST_FORMAT
+    ragged: bool = optional(False)
+    drafts: Drafts | None = optional(None)
+    beams: Annotated[int, Field(gt=0, le=MOST_BEAMS)] = optional(1)
+    weights: FileName = optional(UNPRUNED)  # or the name of a pruned decoder
+    most_rows: MostRows | None = optional(None)
 
     @model_validator(mode="after")
     def _one_way_to_decode(self) -> Self:
@@ -183,6 +178,19 @@ class DecodingPolicy(Document):
     def graphs(self) -> list[str]:
         names = [self.encoder, self.cross, *(s.graph for s in self.stages), self.vocabulary]
         return [name for name in names if name is not None]
+
+    @property
+    def all_graphs(self) -> list[str]:
+        return self.graphs
+
+    @property
+    def tables(self) -> list[str]:
+        return []
+
+    @property
+    def is_plain_fp32(self) -> bool:
+        """A screen's factors may be in 8 bits."""
+        return {self.precision, self.encoder_precision} <= {"fp32", None} and not self.screen
 
 
 class Gains(Document):
@@ -199,5 +207,9 @@ class GenerationCertificate(Certificate):
     consistency: Literal["textual", "risk"]
     gains: Gains
     # With drafts, on the calibration rows.
-    tokens_a_pass: PositiveFloat | None = later(None)
-    accepted_share: Share | None = later(None)  # of the drafted tokens
+    tokens_a_pass: PositiveFloat | None = optional(None)
+    accepted_share: Share | None = optional(None)  # of the drafted tokens
+
+    @property
+    def lever_gains(self) -> dict[str, float]:
+        return self.speed.gains or dict(self.gains)

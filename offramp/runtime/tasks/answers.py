@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from offramp.runtime.engine import Array
-from offramp.runtime.errors import TooLargeError
-from offramp.runtime.inputs import Text
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.schema import Kind
+from offramp.runtime.inputs.parsing import Text
 from offramp.runtime.tasks.base import OF_SCORES, Item, Task, scores_of, trimmed
 from offramp.runtime.tasks.labels import Score
+from offramp.runtime.tasks.windows import overlap, windows_of
 
-WINDOW, MOST_OVERLAP = 384, 128  # tokens
-MAX_TOKENS = 10_000_000  # in all of one context's windows
+WINDOW = 384  # tokens
 LONGEST_ANSWER = 15  # tokens
 CANDIDATES = 12  # of each window; those with the same text add their scores
 
@@ -32,14 +32,10 @@ class _Window(NamedTuple):
     tokens: range  # the context's tokens that it holds
 
 
-class _Details(NamedTuple):
+class _Context(NamedTuple):
     context: str
     encoding: tokenizers.Encoding  # of the context
     windows: list[_Window]
-
-
-def overlap(max_length: int) -> int:
-    return min(max_length // 2, MOST_OVERLAP)
 
 
 class Extract(Task):
@@ -47,31 +43,25 @@ class Extract(Task):
 
     objective = "span"
     architecture = "ForQuestionAnswering"
-    kind = True
+    kind = Kind.PAIRS
     outputs = {"answer": "BYTES", "start": "INT32", "end": "INT32"} | OF_SCORES
-    windows = row_groups = True
+    windows = row_groups = has_scores = True
 
     def encode(self, given: Text, where: str = "an input") -> Item:
         limit, template = self.info.tokenization.max_length, self.tokenizer.pair
         question = self.tokenizer.first_ids(given.text, limit)
         encoding = self.tokenizer.whole(context := given.text_pair or "")
         if not (ids := encoding.ids):
-            return Item([], _Details(context, encoding, []))
+            return Item([], _Context(context, encoding, []))
         room, shared = limit - template.specials - len(question), overlap(limit)
         crowded = room < len(ids) and room <= shared  # the question leaves a window no way forward
         if cut := crowded and len(question) > (limit - shared) // 2:
             question = question[: (limit - shared) // 2]
             room = limit - template.specials - len(question)
-        shared, first = min(shared, room - 1), template.start_of(1, [question])
-        starts = range(0, max(len(ids) - shared, 1), room - shared)
-        if len(starts) * limit > MAX_TOKENS:
-            raise TooLargeError(
-                f"{where} needs {len(starts):,} windows of {limit} tokens; the limit is "
-                f"{MAX_TOKENS:,} tokens"
-            )
-        rows = [template.filled([question, ids[at : at + room]], cut) for at in starts]
-        windows = [_Window(first, range(at, min(at + room, len(ids)))) for at in starts]
-        return Item(rows, _Details(context, encoding, windows))
+        first, parts = template.start_of(1, [question]), windows_of(len(ids), room, limit, where)
+        rows = [template.filled([question, ids[x.start : x.stop]], cut) for x in parts]
+        windows = [_Window(first, each) for each in parts]
+        return Item(rows, _Context(context, encoding, windows))
 
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Answer:
         context, found = item.details.context, _candidates(item, logits)

@@ -2,20 +2,23 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from offramp.runtime.engine import Array
-from offramp.runtime.inputs import Text
-from offramp.runtime.schema import NO_TERMS, Activation, Kind, ModelInfo, Terms
-from offramp.runtime.tokenizer import Tokenizer, Tokens
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.schema import NO_TERMS, Activation, Kind, ModelInfo, Terms
+from offramp.runtime.errors import OfframpError
+from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.inputs.tokenizer import Tokenizer, Tokens
 
 Objective = Literal["softmax", "sigmoid", "regression", "ranking", "span", "embedding"]
 SEQUENCE = "ForSequenceClassification"
+FLAGS = ("truncated", "rerun", "unfamiliar")  # of a result
 OF_RESULTS = {"exit_layer": "INT32", "truncated": "BOOL"}
 OF_SCORES = {"score": "FP32", **OF_RESULTS}
 
@@ -37,14 +40,15 @@ class Result:
     exit_layer: int
     truncated: bool
     rerun: bool = False  # it ended in doubt, and this answer is the unpruned model's
+    unfamiliar: bool = False  # it is unlike the fit rows, so it took no shortcut
 
     unprinted: ClassVar[tuple[str, ...]] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as `offramp run` prints them: `truncated` and `rerun` only when true."""
+        """The fields as `offramp run` prints them: its flags only when true."""
         answer = {name: x for name, x in vars(self).items() if name not in self.unprinted}
         last = {name: answer.pop(name) for name in ("score", "exit_layer") if name in answer}
-        flags = {name: True for name in ("truncated", "rerun") if answer.pop(name)}
+        flags = {name: True for name in FLAGS if answer.pop(name)}
         return answer | last | flags
 
 
@@ -62,7 +66,9 @@ class Task(ABC):
     labelled: ClassVar[bool] = False  # a data file's `label` can be set against its answer
     one_label: ClassVar[bool] = False  # the answer is one class, so losses are counted by class
     scored: ClassVar[bool] = False  # one row gives each class a score, which a promise may be about
+    has_scores: ClassVar[bool] = False  # its results have some, which `--margin` is about
     exits: ClassVar[bool] = True  # a head can foresee its answer
+    has_student: ClassVar[bool] = False  # so can a student, from the tokens of its first row
     windows: ClassVar[bool] = False  # a long input is read in windows, and not cut
     aggregates: ClassVar[bool] = False  # it joins tokens into entities
     # An input may have several rows, and whether one leaves depends on the others: see `leaving`.
@@ -81,8 +87,12 @@ class Task(ABC):
         return Item([self.tokenizer.encode(given, where)])
 
     def encode_for_test(self, given: Any, where: str) -> Item:
-        """With a row for every way in which the promise lets this input be asked."""
+        """Encodes an input with a row for every way in which the promise lets it be asked."""
         return self.encode(given, where)
+
+    def distinct_rows(self, item: Item) -> Sequence[Tokens]:
+        """Gives rows that together hold all of an input's own text, for the gate to read."""
+        return item.rows
 
     def texts(self, given: Any) -> list[tuple[str, str | None]]:
         """What transformers' tokenizer is given for each row of `encode_for_test`."""
@@ -90,7 +100,7 @@ class Task(ABC):
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """Those that results name."""
+        """The labels that results name."""
         return self.info.labels
 
     @property
@@ -101,17 +111,51 @@ class Task(ABC):
     def classes_of(self, result: Any) -> tuple[str, ...]:
         return (result.label,) if self.one_label else ()
 
+    @cached_property
+    def promised(self) -> dict[str, list[int]]:
+        """The labels that a promise keeps, each with the columns of `log_scores` that give it."""
+        return columns_by_name(self.labels) if self.one_label or self.scored else {}
+
+    def given(self, result: Any) -> set[tuple[Any, ...]]:
+        """What a served result must have too, to keep the labels. Each begins with its label."""
+        return {(result.label,)} if self.one_label else set()
+
+    def log_scores(self, logits: Sequence[Any] | Array, rows: Sequence[int]) -> Array:
+        """Says how strongly each row's own logits speak for each label, as [rows, columns].
+
+        `rows` are their positions in their inputs.
+        """
+        raise NotImplementedError
+
+    def nearness(self, logits: Sequence[Any]) -> Array:
+        """The same for all rows of one input, after the last layer. It finds the near misses."""
+        return self.log_scores(logits, range(len(logits)))
+
+    def held(self, logits: Array, rows: Sequence[int], ceilings: Mapping[str, float]) -> Array:
+        """Marks the rows that stay, since a head's log score for a label is above its ceiling.
+
+        Serving and calibration share it.
+        """
+        if not ceilings.keys() <= self.promised.keys():
+            raise OfframpError("damaged bundle: its policy has a ceiling for a label that it lacks")
+        found = self.log_scores(logits, rows)
+        limits = [math.inf] * found.shape[1]
+        for label, ceiling in ceilings.items():
+            for column in self.promised[label]:
+                limits[column] = min(limits[column], ceiling)
+        return np.asarray(~(found <= limits).all(1))
+
     def probed(self, logits: Array) -> Array:
-        """[rows, outputs], on the scale at which canaries are compared."""
+        """Puts logits [rows, outputs] on the scale at which canaries are compared."""
         return logits
 
     def pixels(self, given: Any) -> int:
-        """That `encode` would decode."""
+        """Counts the pixels that `encode` would decode."""
         return 0
 
     @abstractmethod
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Any:
-        """From the finite logits of each of its rows, and the layers that they left after."""
+        """Makes a result from the finite logits and the exit layer of each of an input's rows."""
 
     def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
         """How far its result is from being another one. A rerun is for inputs with a small gap."""
@@ -125,17 +169,29 @@ class Task(ABC):
         return text
 
     def sureness(self, confidence: Array, active: Array, top_k: int) -> Array:
-        """[..., rows of a row group] from 0 to 1: what a threshold is held against."""
-        raise NotImplementedError
+        """Gives what a threshold is held against: from 0 to 1, for each row of a row group."""
+        return confidence
 
     def leaving(
         self, confidence: Array, active: Array, threshold: float, top_k: int, whole: Any
     ) -> Array:
-        """Which `active` rows of a row group leave. It is `whole` if the input has no others.
+        """Which `active` rows of a row group leave. If it is `whole`, it may settle the answer.
 
         Serving calls it for one row group, and calibration for many at once.
         """
         return np.asarray(active & (self.sureness(confidence, active, top_k) > threshold))
+
+
+def columns_by_name(names: Iterable[str]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for column, name in enumerate(names):
+        found.setdefault(name, []).append(column)
+    return found
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
 
 def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
@@ -147,7 +203,7 @@ def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
 
 
 def scores_of(logits: Array, activation: Activation) -> Array:
-    """[..., labels] to the same shape."""
+    """Turns logits [..., labels] into scores of the same shape."""
     if activation == "softmax":
         weights = np.exp(logits - logits.max(-1, keepdims=True))
         return np.asarray(weights / weights.sum(-1, keepdims=True))

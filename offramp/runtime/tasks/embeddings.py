@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from offramp.runtime.engine import Array
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.schema import Kind, Vectors
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import Text
-from offramp.runtime.schema import Vectors
+from offramp.runtime.inputs.parsing import Text
 from offramp.runtime.tasks.base import OF_RESULTS, Item, Result, Task
 
 
@@ -39,7 +39,7 @@ class Embed(Task):
 
     objective = "embedding"
     architecture = ""
-    kind = False
+    kind = Kind.TEXTS
     outputs = {"embedding": "FP32"} | OF_RESULTS
     exits = False
     row_groups = True  # in a test

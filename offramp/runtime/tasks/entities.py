@@ -1,4 +1,8 @@
-"""Entities with character offsets, as transformers' token-classification pipeline groups them."""
+"""Entities with character offsets, as transformers' token-classification pipeline groups them.
+
+A long text is read in overlapping windows. Each token is tagged by the window that has more text
+around it, and the tags are then grouped as one text's, so no entity is cut or found twice.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +13,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offramp.runtime.engine import Array
-from offramp.runtime.inputs import Text
-from offramp.runtime.tasks.base import OF_RESULTS, Item, Result, Task, scores_of, trimmed
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.schema import Kind
+from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.inputs.tokenizer import with_tokens
+from offramp.runtime.tasks.base import (
+    OF_RESULTS,
+    Item,
+    Result,
+    Task,
+    columns_by_name,
+    log_softmax,
+    scores_of,
+    trimmed,
+)
+from offramp.runtime.tasks.windows import windows_of
 
 OUTSIDE = "O"
 # Begin, single and unit; and end, last, single and unit.
@@ -37,14 +53,16 @@ class Entities(Result):
 
 class _Details(NamedTuple):
     text: str
-    offsets: dict[int, tuple[int, int]]  # by position, of all but the special tokens
+    ids: list[int]  # of its own tokens, without the special ones
+    offsets: list[tuple[int, int]]
+    tagged: list[slice]  # for each window, the positions in its row whose tags are used
 
 
 class Tag(Task):
     architecture = "ForTokenClassification"
-    kind = False
+    kind = Kind.TEXTS
     outputs = {"entities": "BYTES"} | OF_RESULTS
-    aggregates = True
+    windows = aggregates = has_scores = True
 
     @cached_property
     def marks_ends(self) -> bool:
@@ -53,14 +71,40 @@ class Tag(Task):
         kinds = [label[2:] for label in labels if label.startswith(CLOSING)]
         return any({f"B-{kind}", f"I-{kind}"} & labels for kind in kinds)
 
+    @cached_property
+    def promised(self) -> dict[str, list[int]]:
+        found = columns_by_name(map(_kind, self.info.labels))
+        return {kind: columns for kind, columns in found.items() if kind != OUTSIDE}
+
+    def given(self, result: Any) -> set[tuple[Any, ...]]:
+        return {(each.entity_group, each.start, each.end) for each in result.entities}
+
+    def log_scores(self, logits: Sequence[Any] | Array, rows: Sequence[int]) -> Array:
+        """Gives, for each tag, the highest log score among a row's own tokens."""
+        template = self.tokenizer.single
+        first, specials = template.start_of(0, []), template.specials
+        own = (np.asarray(x, np.float64)[first : first + len(x) - specials] for x in logits)
+        return np.array([log_softmax(x).max(0, initial=-np.inf) for x in own])
+
     def encode(self, given: Text, where: str = "an input") -> Item:
-        row, offsets = self.tokenizer.located(given, where)
-        return Item([row], _Details(given.text, offsets))
+        limit, template = self.info.tokenization.max_length, self.tokenizer.single
+        encoding = self.tokenizer.whole(given.text)
+        ids, first = encoding.ids, template.start_of(0, [])
+        windows = windows_of(len(ids), limit - template.specials, limit, where)
+        rows = [
+            with_tokens(template.filled([ids[x.start : x.stop]], False), where) for x in windows
+        ]
+        seams = [0, *((a.stop + b.start) // 2 for a, b in pairwise(windows)), len(ids)]
+        tagged = [
+            slice(first + begin - window.start, first + end - window.start)
+            for window, (begin, end) in zip(windows, pairwise(seams), strict=True)
+        ]
+        return Item(rows, _Details(given.text, ids, encoding.offsets, tagged))
 
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Entities:
-        scores, offsets = scores_of(logits[0], "softmax"), item.details.offsets
+        scores, offsets = scores_of(_joined(item, logits), "softmax"), item.details.offsets
         if self.info.aggregation == "simple":
-            words, scores = [[at] for at in offsets], scores[list(offsets)]
+            words = [[at] for at in range(len(offsets))]
         else:
             words = self._words(item)
             scores = np.array([self._of_word(scores[word]) for word in words])
@@ -68,22 +112,22 @@ class Tag(Task):
         spans = [(offsets[word[0]][0], offsets[word[-1]][1]) for word in words]
         text, entities = item.details.text, []
         for run in _marked_runs(labels, text, spans) if self.marks_ends else _runs(labels):
-            if (kind := labels[run[0]].split("-", 1)[-1]) != OUTSIDE:
+            if (kind := _kind(labels[run[0]])) != OUTSIDE:
                 pieces = [self._written(item, words[i]) for i in run]
                 start, end = trimmed(text, spans[run[0]][0], spans[run[-1]][1])
                 score = fmean(scores[run].max(-1).tolist())
                 entities.append(Entity(kind, score, self.tokenizer.joined(pieces), start, end))
-        return Entities(entities=tuple(entities), exit_layer=depths[0], truncated=item.truncated)
+        return Entities(entities=tuple(entities), exit_layer=max(depths), truncated=False)
 
     def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
-        """That of its least certain token."""
-        best_two = np.sort(logits[0][list(item.details.offsets)], -1)[:, -2:]
+        """Gives the gap of the text's least certain token."""
+        best_two = np.sort(_joined(item, logits), -1)[:, -2:]
         return float(np.diff(best_two).min(initial=np.inf))
 
     def _words(self, item: Item) -> list[list[int]]:
         words: list[list[int]] = []
-        for at, (start, end) in item.details.offsets.items():
-            token = item.rows[0].ids[at]
+        for at, (start, end) in enumerate(item.details.offsets):
+            token = item.details.ids[at]
             if self.tokenizer.marks_subwords:
                 inner = len(self.tokenizer.piece(token)) != end - start
             else:
@@ -100,7 +144,7 @@ class Tag(Task):
         return scores[0 if self.info.aggregation == "first" else scores.max(1).argmax()]
 
     def _written(self, item: Item, word: list[int]) -> str:
-        ids, (text, offsets) = item.rows[0].ids, item.details
+        text, ids, offsets, _ = item.details
         pieces = [
             text[slice(*offsets[at])]
             if ids[at] == self.info.tokenization.unknown_id
@@ -108,6 +152,15 @@ class Tag(Task):
             for at in word
         ]
         return pieces[0] if self.info.aggregation == "simple" else self.tokenizer.joined(pieces)
+
+
+def _joined(item: Item, logits: Sequence[Any]) -> Array:
+    """Joins the windows' logits into [the text's own tokens, tags]."""
+    return np.concatenate([x[part] for x, part in zip(logits, item.details.tagged, strict=True)])
+
+
+def _kind(tag: str) -> str:
+    return tag.split("-", 1)[-1]
 
 
 def _runs(labels: Sequence[str]) -> list[list[int]]:
@@ -132,7 +185,7 @@ def _marked_runs(
         apart = label.startswith(OPENING) or last.startswith(CLOSING)
         if apart and index and spans[index - 1][1] == (at := spans[index][0]) > 0:
             apart = not all(x.isdigit() or x.lower() != x.upper() for x in text[at - 1 : at + 1])
-        if apart or not index or label.split("-", 1)[-1] != last.split("-", 1)[-1]:
+        if apart or not index or _kind(label) != _kind(last):
             runs.append([])
         runs[-1].append(index)
     return runs

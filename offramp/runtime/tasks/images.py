@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 from pydantic import Field, ValidationError
 
-from offramp.runtime.engine import Array
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.schema import Document, Kind, Small
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import Picture, Text
-from offramp.runtime.schema import Document, Small
+from offramp.runtime.inputs.parsing import Picture, Text
+from offramp.runtime.inputs.tokenizer import GREY, Tokens
 from offramp.runtime.tasks.base import Item
 from offramp.runtime.tasks.labels import Classify
-from offramp.runtime.tokenizer import GREY, Tokens
 
 T = TypeVar("T")
 
@@ -54,7 +54,8 @@ class Preprocessing(Document):
 
 class ClassifyImage(Classify):
     architecture = "ForImageClassification"
-    kind = "images"
+    kind = Kind.IMAGES
+    has_student = False
 
     def open(self, path: Path) -> None:
         try:

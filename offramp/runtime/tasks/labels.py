@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,12 +11,23 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from offramp.runtime.curves import log_odds, logit
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.schema import NO_TERMS, Activation, ModelInfo, Terms
+from offramp.runtime.encoder.curves import log_odds, logit
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.schema import NO_TERMS, ModelInfo, Terms
-from offramp.runtime.tasks.base import OF_SCORES, Item, Objective, Result, Task, scores_of
+from offramp.runtime.tasks.base import (
+    OF_SCORES,
+    Item,
+    Objective,
+    Result,
+    Task,
+    columns_by_name,
+    log_softmax,
+    scores_of,
+)
 
 OF_SETS = {"label": "BYTES", "labels": "BYTES"} | OF_SCORES
+FEW = 32  # labels
 NAMED = 10  # labels in one message
 
 
@@ -43,13 +55,22 @@ def printed(result: Any, all_scores: bool) -> dict[str, Any]:
     return dict(result.to_dict()) | ({"scores": result.scores} if all_scores else {})
 
 
+def _scores(logits: Sequence[float], activation: Activation) -> list[float]:
+    """Does what `scores_of` does. On a few numbers, NumPy takes several times as long."""
+    if activation != "softmax" or len(logits) > FEW:
+        return list(scores_of(np.array(logits, np.float32), activation).tolist())
+    top = max(logits)
+    total = sum(weights := [math.exp(each - top) for each in logits])
+    return array("f", [each / total for each in weights]).tolist()
+
+
 class Regress(Task):
     objective: ClassVar[Objective] = "regression"
     outputs = OF_SCORES
-    labelled = True
+    labelled = has_scores = has_student = True
 
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Score:
-        scores = scores_of(np.array(logits[0], np.float32), self.info.activation).tolist()
+        scores = _scores(logits[0], self.info.activation)
         return self._of(scores, exit_layer=depths[0], truncated=item.rows[0].truncated)
 
     def _of(self, scores: list[float], **common: Any) -> Score:
@@ -74,7 +95,7 @@ class Classify(Regress):
 
     @cached_property
     def thresholds(self) -> dict[int, float]:
-        """By output, for those that have one."""
+        """The thresholds by output, for the outputs that have one."""
         found = (self.terms.thresholds.get(x, self.usual_threshold) for x in self.info.labels)
         return {output: each for output, each in enumerate(found) if each}
 
@@ -84,6 +105,26 @@ class Classify(Regress):
 
     def classes_of(self, result: Any) -> tuple[str, ...]:
         return result.labels if self.terms.thresholds else super().classes_of(result)
+
+    @cached_property
+    def promised(self) -> dict[str, list[int]]:
+        """Where one label wins, passing a threshold is a label of its own, and often a rare one."""
+        found = columns_by_name(self.labels)
+        if not self.one_label:
+            return found
+        return found | {self._above(label): found[label] for label in self.terms.thresholds}
+
+    def given(self, result: Any) -> set[tuple[Any, ...]]:
+        if not self.one_label:
+            return {(label,) for label in result.labels}
+        return {(result.label,), *((self._above(x),) for x in getattr(result, "labels", ()))}
+
+    def _above(self, label: str) -> str:
+        return f"{label} above {self.terms.thresholds[label]:.10g}"
+
+    def log_scores(self, logits: Sequence[Any] | Array, rows: Sequence[int]) -> Array:
+        found = np.asarray(logits, np.float64)
+        return log_softmax(found) if self.one_label else found
 
     def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
         if not math.isfinite(sum(row := logits[0])):

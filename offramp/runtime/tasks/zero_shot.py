@@ -11,9 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.inputs import Text
-from offramp.runtime.tasks.base import OF_SCORES, Item, scores_of
+from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.inputs.tokenizer import Tokens
+from offramp.runtime.tasks.base import OF_SCORES, Item, log_softmax, scores_of
 from offramp.runtime.tasks.labels import Classification
 from offramp.runtime.tasks.ranking import Compete, falling, order_of
 
@@ -44,9 +47,9 @@ def check_terms(labels: Sequence[object], hypothesis: object) -> None:
 
 
 class ClassifyZeroShot(Compete):
-    kind = False
+    kind = Kind.TEXTS
     outputs = {"label": "BYTES", "scores": "FP32"} | OF_SCORES
-    labelled = one_label = True
+    labelled = one_label = has_student = True
 
     def open(self, path: Path) -> None:
         super().open(path)
@@ -67,8 +70,20 @@ class ClassifyZeroShot(Compete):
     def encode(self, given: Text, where: str = "an input") -> Item:
         return Item(list(self.tokenizer.pairs(given.text, self._hypotheses, where)), top_k=1)
 
+    def distinct_rows(self, item: Item) -> Sequence[Tokens]:
+        return item.rows[:1]
+
     def texts(self, given: Text) -> list[tuple[str, str | None]]:
         return [(given.text, each) for each in self._hypotheses]
+
+    def log_scores(self, logits: Sequence[Any] | Array, rows: Sequence[int]) -> Array:
+        """A row speaks for its own label alone, by its logit of entailment."""
+        found = np.full((len(rows), len(self.labels)), -np.inf)
+        found[np.arange(len(rows)), rows] = np.ravel(logits)
+        return found
+
+    def nearness(self, logits: Sequence[Any]) -> Array:
+        return super().nearness(list(log_softmax(np.ravel(logits))))
 
     def canary(self, text: Text) -> Text:
         return text

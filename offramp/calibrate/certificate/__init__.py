@@ -1,0 +1,1 @@
+"""Writes the outcome of a calibration into its bundle."""

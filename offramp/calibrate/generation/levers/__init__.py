@@ -1,0 +1,5 @@
+"""The table of a generator's levers, in the order in which they propose plans."""
+
+from offramp.calibrate.generation.levers import beams, drafts, exits, precision, screen
+
+LEVERS = tuple(file.LEVER for file in (screen, precision, beams, exits, drafts))

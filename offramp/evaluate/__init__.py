@@ -1,0 +1,1 @@
+"""`offramp evaluate`: compares what a bundle serves with its original, on a file."""

@@ -1,0 +1,116 @@
+"""How much work an encoder's export does, from `--minutes` and the model's speed here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+import numpy as np
+
+from offramp.data.splits import Splits
+from offramp.export.encoder.backbone import Backbone
+from offramp.export.encoder.heads import predictor
+from offramp.export.encoder.heads.examples import MOST_SPLICES_A_ROW, TokenLimits, token_limits
+from offramp.export.encoder.pruning.levels import HEAD_TOKENS
+from offramp.export.encoder.pruning.sample import sample_tokens
+from offramp.progress import say
+from offramp.runtime.tasks import Item, Task
+
+COUNTED_INPUTS, TIMED_TOKENS = 20, 600
+# What each step costs for a token, in passes of the original, as the benchmarks' exports took.
+EXAMPLE, SCORED, LEVEL, TUNED, CALIBRATED = 0.45, 7.0, 0.6, 1.4, 1.5
+FIXED_TOKENS = 60_000  # for int8, and for the timing
+# And what a token costs one core in training a head and the student, whatever the model's size.
+HEAD_SECONDS, STUDENT_SECONDS = 1.6e-5, 1.6e-5
+STUDENT_TOKENS = 1_500_000  # that it sees in all epochs, by default
+MORE_EPOCHS = 6  # over the rows that more time buys
+MOST_MORE_TOKENS = 4_000_000  # each takes 150 bytes of memory
+MOST_MORE_A_TOKEN = 40  # times the fit rows' tokens, after which made-up rows teach nothing new
+LEAST_SHARE = 0.15  # of the usual learning is done, however short the time
+
+
+@dataclass(frozen=True)
+class Effort:
+    examples: TokenLimits
+    head_tokens: float  # that each head sees in all epochs
+    student_tokens: float
+    more_tokens: float = 0  # that are labelled for the student alone
+    prunes: bool | None = None  # None: only where a quick estimate says that it pays
+
+    def cut_to(self, share: float, tokens: float) -> "Effort":
+        """Does that share of the learning. `tokens` are those of the usual examples."""
+        examples = (
+            TokenLimits(share * tokens, share * tokens) if self.examples.filled else self.examples
+        )
+        return Effort(examples, share * self.head_tokens, share * self.student_tokens, 0, False)
+
+
+@dataclass(frozen=True)
+class Learners:
+    """What an export may fit, by the options and the model."""
+
+    heads: bool
+    student: bool
+    pruning: bool
+
+
+def plan_effort(
+    backbone: Backbone, task: Task, splits: Splits, wanted: Learners, seconds: float | None
+) -> Effort:
+    """Fits the work into so many `seconds`, if they are given, and says how long it will take."""
+    spec, items = (
+        backbone.spec,
+        [task.encode(x.input, x.where) for x in splits.fit[:COUNTED_INPUTS]],
+    )
+    lengths = np.array([len(row.ids) for item in items for row in item.rows] or [1])
+    usual = Effort(
+        token_limits(spec, lengths, wanted.heads or wanted.student),
+        predictor.TOKENS_SEEN * wanted.heads,
+        STUDENT_TOKENS * wanted.student,
+    )
+    a_token, an_input = _seconds_a_token(backbone, items), lengths.sum() / len(items)
+    real = min(an_input * len(splits.fit), usual.examples.real)
+    examples = max(real, min(usual.examples.filled, real * (1 + MOST_SPLICES_A_ROW / 2)))
+    seen = predictor.EPOCHS[1] * examples
+    training = [HEAD_SECONDS * min(usual.head_tokens, seen)] * (len(spec.layers) - 1)
+    training.append(STUDENT_SECONDS * min(usual.student_tokens, seen))
+    learning = a_token * EXAMPLE * examples + max(sum(training) / backbone.threads, *training)
+    checked = TUNED * len(splits.tune) + CALIBRATED * len(splits.calibration_rows)
+    fixed = a_token * (FIXED_TOKENS + an_input * checked)
+    scored = min(examples, sample_tokens(spec))
+    pruning = a_token * (SCORED * scored + 2 * LEVEL * min(examples, (1 + HEAD_TOKENS) * scored))
+
+    effort, total = usual, fixed + learning
+    if seconds is not None and seconds < total:
+        effort = usual.cut_to(share := max((seconds - fixed) / learning, LEAST_SHARE), examples)
+        total = fixed + share * learning
+    elif seconds is not None:
+        # Beside a student, pruning is sure of its time only if that is half of what is left.
+        # Otherwise the estimate decides, as by default, so more minutes never take it away.
+        prunes = (wanted.pruning and pruning * (1 + wanted.student) <= seconds - total) or None
+        total += pruning * bool(prunes)
+        each = a_token * EXAMPLE + MORE_EPOCHS * STUDENT_SECONDS
+        most = min(MOST_MORE_TOKENS, MOST_MORE_A_TOKEN * an_input * len(splits.fit))
+        more = min((seconds - total) / each, most) * wanted.student
+        seen_too = usual.student_tokens + MORE_EPOCHS * more
+        effort = replace(usual, student_tokens=seen_too, more_tokens=more, prunes=prunes)
+        total += more * each
+    minutes = max(1, round(total / 60))
+    maybe = f", and {max(1, round(pruning / 60))} more if pruning pays" * (
+        wanted.pruning and effort.prunes is None
+    )
+    say(f"The rest will take about {minutes} minute{'s' * (minutes > 1)} on an idle machine{maybe}")
+    return effort
+
+
+def _seconds_a_token(backbone: Backbone, items: Sequence[Item]) -> float:
+    """Times the original on a few rows."""
+    rows = [row for item in items for row in item.rows]
+    if not rows:
+        return 1e-9
+    lengths = np.array([len(row.ids) for row in rows])
+    count = int(np.searchsorted(lengths.cumsum(), TIMED_TOKENS)) + 1
+    chain = backbone.whole("fp32")
+    chain.run(rows[:1], 1)  # reads the weights
+    start = perf_counter()
+    chain.run(rows[:count], count)
+    return float((perf_counter() - start) / lengths[:count].sum())

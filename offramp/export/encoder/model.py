@@ -1,0 +1,161 @@
+"""Writes the part of a bundle that is fixed at export: a bundle with no target yet."""
+
+import tempfile
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from offramp import store
+from offramp.calibrate.kinds import levers_for
+from offramp.calibrate.settings import Settings
+from offramp.data.labels import gold_scores
+from offramp.data.ledger import Ledger
+from offramp.data.splits import Splits
+from offramp.export.encoder.backbone import Backbone, head_name, write_backbone
+from offramp.export.encoder.checkpoint import load_checkpoint, source_name
+from offramp.export.encoder.effort import Effort, Learners, plan_effort
+from offramp.export.encoder.heads.examples import Examples, make_examples
+from offramp.export.encoder.heads.teacher import Teacher
+from offramp.export.encoder.heads.training import Trained, train_heads
+from offramp.export.encoder.parity import check_parity
+from offramp.export.encoder.pruning.levels import Pruner, allowance
+from offramp.export.encoder.student.lessons import make_lessons
+from offramp.export.encoder.student.strangeness import write_strangeness
+from offramp.export.encoder.student.training import train_student
+from offramp.export.options import ModelOptions
+from offramp.export.sources import commit_of
+from offramp.graphs.encoder.stages import head_graph
+from offramp.graphs.spec import ExitHeads, StudentSpec
+from offramp.progress import say
+from offramp.runtime.backends.engine import Array
+from offramp.runtime.backends.hardware import thread_count
+from offramp.runtime.bundle.files import Bundle
+from offramp.runtime.bundle.schema import ModelInfo
+from offramp.runtime.errors import OfframpError
+from offramp.runtime.tasks import TASKS, Task, scores_of
+
+STARTING_SECONDS = 10  # about, that reading the data and importing torch have taken
+
+
+def write_model(
+    source: str,
+    config: Any,
+    folder: Path,
+    splits: Splits,
+    ledger: Ledger,
+    options: ModelOptions,
+    settings: Settings,
+    pairs: bool,
+) -> Bundle:
+    threads, began = thread_count(settings.threads), monotonic()
+    checkpoint = load_checkpoint(source, config, options.task, options.max_length, pairs)
+    task, labels, activation = checkpoint.task, checkpoint.labels, checkpoint.activation
+    family, tokenization = checkpoint.model.config.model_type, checkpoint.tokenization
+    measure, terms = settings.encoder_measure, settings.terms
+    margin = settings.margin if TASKS[task].objective == "regression" else None
+    if settings.conditional:
+        gold_scores(
+            splits.calibration_rows, task, settings.labels or labels
+        )  # refuse unknown labels early
+    say(f"Exporting {source}: {family}, {task}{' on pairs' if pairs else ''}")
+
+    store.put(folder, tokenization.file, checkpoint.described)
+    backbone = write_backbone(
+        checkpoint.model, folder, threads, checkpoint.tokenizer, tokenization.max_length
+    )
+    info = ModelInfo(
+        source=source_name(source),
+        revision=commit_of(source),
+        family=family,
+        task=task,
+        labels=labels,
+        activation=activation,
+        pairs=pairs,
+        margin=margin,
+        num_layers=len(backbone.spec.layers),
+        tokenization=tokenization,
+        heads="heads.json",
+        parity_error=0,
+        aggregation=(options.aggregation or "simple") if TASKS[task].aggregates else None,
+        vectors=checkpoint.vectors,
+    )
+    reader = TASKS[task](info, folder / tokenization.file, None, terms)
+    parity_error = check_parity(source, checkpoint, backbone, reader, splits.fit)
+    del checkpoint  # the exported graphs do the rest
+
+    allowed, levers = (
+        allowance(backbone.spec, splits, settings),
+        {x.name for x in levers_for(settings)},
+    )
+    learns = len(backbone.spec.layers) > 1
+    wanted = Learners("exits" in levers, learns and "student" in levers, bool(allowed))
+    seconds = options.minutes and 60 * options.minutes - (monotonic() - began) - STARTING_SECONDS
+    effort = plan_effort(backbone, reader, splits, wanted, seconds)
+    items = (reader.encode(row.input, row.where) for row in splits.fit)
+    backbone = backbone.with_int8(row for item in items for row in item.rows)
+    with tempfile.TemporaryFile(dir=folder) as file:  # not in /tmp, which may be memory
+        examples = make_examples(backbone, reader, splits.fit, file, effort.examples)
+        if reader.objective == "regression" and margin is None:
+            margin = _default_margin(scores_of(examples.logits[: examples.num_real], activation))
+        teacher = Teacher.of(task, activation, margin, examples.logits, examples.owners)
+        (heads, predictors), student, used = _learn(
+            backbone, reader, examples, teacher, splits, effort
+        )
+    for depth, head in heads.items():
+        store.put(folder, head_name(depth), head_graph(backbone.spec, head, task, measure))
+    store.put(folder, info.heads, ExitHeads(heads=heads, measure=measure))
+
+    update: dict[str, Any] = {"margin": margin, "parity_error": parity_error}
+    if student:
+        update["student"] = store.put(folder, "student.json", student)
+    if "gate" in levers:
+        groups = [row.group for row in splits.fit]
+        update["strangeness"] = write_strangeness(backbone, reader, examples.items, groups)
+    info = info.model_copy(update=update)
+    if allowed and effort.prunes is not False:
+        reader = TASKS[task](info, folder / tokenization.file, 1, terms)
+        pruner = Pruner(backbone, reader, examples, teacher, predictors, settings)
+        if pruner.may_serve(len(splits.calibration)) and (
+            effort.prunes or pruner.pays(allowed, student)
+        ):
+            info = info.model_copy(update={"pruned": pruner.levels(allowed)})
+    fitted = splits.recorded(ledger, used)
+    reference = backbone.policy("fp32").model_copy(update=terms.terms)
+    manifest = store.commit_export(folder, info, reference, fitted, backbone.spec_files)
+    return Bundle(folder.parent, manifest)
+
+
+def _learn(
+    backbone: Backbone,
+    task: Task,
+    examples: Examples,
+    teacher: Teacher,
+    splits: Splits,
+    effort: Effort,
+) -> tuple[Trained, StudentSpec | None, int]:
+    """Trains the heads and the student, and counts the fit rows that they learned from."""
+    trained, student, lessons = Trained({}, {}), None, None
+    if effort.student_tokens:
+        lessons = make_lessons(backbone, task, examples, splits.fit, effort.more_tokens)
+
+    def study() -> None:
+        nonlocal student
+        if lessons:
+            student = train_student(backbone, task, lessons, teacher.margin, effort.student_tokens)
+
+    if effort.head_tokens:
+        given = backbone, examples.states, examples.held_back, teacher
+        trained = train_heads(*given, tokens=effort.head_tokens, meanwhile=study)
+    else:
+        study()
+    return trained, student, lessons.real if lessons else len(examples.items)
+
+
+def _default_margin(scores: Array) -> float:
+    """A tenth of the scores' range, to three figures, so that the promise names it exactly."""
+    margin = float(f"{np.ptp(scores) / 10:.3g}")
+    if not margin:
+        raise OfframpError("the model gives every fit row the same score; pass --margin")
+    return margin

@@ -1,0 +1,1 @@
+"""The student and the gate, which read nothing but an input's tokens."""

@@ -1,0 +1,121 @@
+"""What the student learns from: the original's logits, and its inner states for each token.
+
+It shares the heads' examples. Those that it has beyond them keep only what it needs, so that they
+can be many more.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offramp.data.rows import Row
+from offramp.data.units import SEED
+from offramp.export.encoder.backbone import Backbone
+from offramp.export.encoder.heads.examples import Examples, made_up, take
+from offramp.progress import Bar
+from offramp.runtime.backends.engine import Array, Engine
+from offramp.runtime.encoder.packed import batches
+from offramp.runtime.errors import OfframpError
+from offramp.runtime.inputs.tokenizer import Tokens
+from offramp.runtime.tasks import Task
+
+COMPONENTS = 64  # of a token's state
+DEPTH_SHARE = 2 / 3  # of the layers have run, at the states that it learns
+FITTED_TOKENS = 20_000  # that the components are found on
+BATCH_SIZE, CHUNK = 128, 1_000  # rows, and inputs
+
+
+@dataclass
+class Lessons:
+    """The lists have an entry for each input, and are about its first row."""
+
+    ids: list[Tensor] = field(default_factory=list)
+    types: list[Tensor] = field(default_factory=list)
+    states: list[Tensor] = field(default_factory=list)  # [tokens, components], in fp16
+    logits: list[Array] = field(default_factory=list)  # of all its rows, end to end
+    held_back: list[bool] = field(default_factory=list)
+    real: int = 0  # the fit rows that were used
+
+    def add(self, row: Tokens, states: Tensor, logits: Array, held_back: bool = False) -> None:
+        self.ids.append(torch.tensor(row.ids, dtype=torch.int32))
+        self.types.append(torch.tensor(row.types, dtype=torch.uint8))
+        self.states.append(states.clamp(-100, 100).half())
+        self.logits.append(logits.ravel())
+        self.held_back.append(held_back)
+
+
+class _Components:
+    """Projects states onto their principal components. The largest are damped."""
+
+    def __init__(self, sample: Tensor) -> None:
+        self._mean = sample.mean(0)
+        variances, axes = torch.linalg.eigh((centred := sample - self._mean).T @ centred)
+        floor = variances[-1] * 1e-6 + 1e-12
+        self._axes = (axes / variances.clamp(min=floor) ** 0.25)[:, -COMPONENTS:]
+        self._axes /= self(sample).std() + 1e-12
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return torch.matmul(states - self._mean, self._axes)
+
+
+def make_lessons(
+    backbone: Backbone, task: Task, examples: Examples, given: Sequence[Row], more_tokens: float
+) -> Lessons:
+    """`more_tokens` go to the fit rows that the heads had no room for, and then to made-up ones."""
+    depth = max(1, int(DEPTH_SHARE * len(backbone.spec.layers)))
+    starts = np.flatnonzero(np.diff(examples.owners, prepend=-1, append=-1))
+    count = np.searchsorted(examples.states.lengths[starts[:-1]].cumsum(), FITTED_TOKENS) + 1
+    components = _Components(examples.states.read(depth, starts[:-1][:count]))
+    lessons = Lessons(real=len(examples.items))
+    for start, stop in pairwise(starts):
+        states = components(examples.states.read(depth, np.array([start])))
+        logits, held_back = examples.logits[start:stop], bool(examples.held_back[start])
+        lessons.add(examples.rows[start], states, logits, held_back)
+    if more_tokens <= 0:
+        return lessons
+
+    unused = given[len(examples.items) :]
+    real = take((task.encode(x.input, x.where).rows for x in unused), np.inf, more_tokens)
+    lessons.real += len(real)
+    flags = lessons.held_back[: len(examples.items)] + [False] * len(real)
+    seen = [row.input for row, held_back in zip(given, flags, strict=False) if not held_back]
+    made = made_up(task, seen, examples.rows, random.Random(SEED + 1), spans=True)
+    inputs, stages = chain(real, made), backbone.stages(examples.precision)
+    with Bar("Labelling more rows for the student", int(more_tokens), "token") as progress:
+        for chunk in _chunks(inputs, more_tokens):
+            rows = [row for each in chunk for row in each]
+            logits, by_row = _labelled(stages, depth, components, rows)
+            for start, stop in pairwise(np.cumsum([0, *map(len, chunk)])):
+                lessons.add(rows[start], by_row[start], logits[start:stop])
+            progress.update(sum(len(row.ids) for row in rows))
+    return lessons
+
+
+def _labelled(
+    stages: Sequence[Engine], depth: int, components: _Components, rows: Sequence[Tokens]
+) -> tuple[Array, dict[int, Tensor]]:
+    """Gives the rows' logits, and the components of each one's states after that layer."""
+    logits, states = dict[int, Array](), dict[int, Tensor]()
+    for positions, state in batches(rows, BATCH_SIZE):
+        for done, stage in enumerate(stages, 1):
+            state |= stage.run(state)
+            if done == depth:
+                found = components(torch.from_numpy(state["hidden"]))
+                states |= zip(positions, found.split(state["lengths"].tolist()), strict=True)
+        logits |= zip(positions, state["logits"], strict=True)
+    if not np.isfinite(stacked := np.array([logits[n] for n in range(len(rows))])).all():
+        raise OfframpError("the model's own outputs are not finite on some rows")
+    return stacked, states
+
+
+def _chunks(inputs: Iterator[list[Tokens]], tokens: float) -> Iterator[list[list[Tokens]]]:
+    while chunk := take(islice(inputs, CHUNK), np.inf, tokens):
+        yield chunk
+        tokens -= sum(len(row.ids) for each in chunk for row in each)
+        if len(chunk) < CHUNK:
+            return

@@ -1,1 +1,0 @@
-"""A generator's graphs for a GPU, in the padded layout."""

@@ -1,0 +1,1 @@
+"""Checks live traffic against the original."""

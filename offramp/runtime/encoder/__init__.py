@@ -1,0 +1,1 @@
+"""Serves an encoder: each row runs the layers until an exit head is confident."""

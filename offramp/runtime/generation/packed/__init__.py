@@ -1,0 +1,1 @@
+"""Runs a generator on the CPU, with packed tokens and a cache that is written in place."""

@@ -1,0 +1,1 @@
+"""Checks a caller's inputs, and turns texts into tokens."""

@@ -1,0 +1,1 @@
+"""Measures how far a served result is from the original's."""

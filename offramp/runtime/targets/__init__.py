@@ -1,0 +1,1 @@
+"""Decides which of a bundle's certified policies this machine may serve."""

@@ -1,0 +1,1 @@
+"""Prepares a certified bundle for its servers: slim copies and TensorRT plans."""
