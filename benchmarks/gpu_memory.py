@@ -26,10 +26,10 @@ from offramp.runtime.backends.gpu.decoder import PaddedDecoding
 from offramp.runtime.backends.gpu.driver import gpu
 from offramp.runtime.backends.gpu.shapes import GENERATOR_ROWS, TIERS, Shapes
 from offramp.runtime.backends.table import BACKENDS
-from offramp.runtime.bundle.schema import Stage, Tokenization
+from offramp.runtime.bundle.schema import Prompt, Stage, Tokenization
 from offramp.runtime.encoder.exit_loop import NEVER
 from offramp.runtime.generation.decoding_loop import Decoder
-from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo, Prompt, Rules
+from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo, Rules
 from offramp.runtime.inputs.parsing import Text
 from offramp.runtime.inputs.tokenizer import Tokens
 

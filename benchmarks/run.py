@@ -6,7 +6,18 @@ from pathlib import Path
 
 import click
 import figures
-from encoders import cats, costs, decisions, defaults, embeddings, moderation, more_tasks, race
+from encoders import (
+    cats,
+    costs,
+    decisions,
+    defaults,
+    embeddings,
+    judge,
+    long_texts,
+    moderation,
+    more_tasks,
+    race,
+)
 from encoders.works import EMBEDDERS, Work
 from generators import tasks as generators
 from harness import HERE
@@ -21,6 +32,8 @@ SECTIONS = (
     *more_tasks.NAMES,
     *EMBEDDERS,
     "rare_labels",
+    "judge",
+    "long_texts",
     "minutes",
     "defaults",
     "thresholds",
@@ -58,6 +71,10 @@ def main(
             embeddings.compare(*works(section), rounds)
         elif section == "rare_labels":
             moderation.measure(*works("toxic"))
+        elif section == "judge":
+            judge.compare(*works(section), rounds)
+        elif section == "long_texts":
+            long_texts.measure(*works(section))
         elif section == "minutes":
             race.by_minutes(*works("sst2"), rounds)
         elif section == "defaults":

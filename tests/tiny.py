@@ -15,7 +15,10 @@ VOCABULARY = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *WORDS, "cafe", ".",
 MAX_LENGTH = 40
 LAYERS = 4
 LABELS = ["red", "green", "blue"]
-FAMILIES = [name for name in families.FAMILIES if name not in families.FOR_IMAGES]
+# Those with every task for texts. CamemBERT is RoBERTa, and `tiny_decoders` has it and the others.
+FAMILIES = [
+    x for x in families.FAMILIES if x not in (*families.FOR_IMAGES, *families.ONLY, "camembert")
+]
 # As in the published checkpoints, at a size that these short rows can show.
 OWN_OPTIONS = {
     "modernbert": {"local_attention": 8, "global_attn_every_n_layers": 2}

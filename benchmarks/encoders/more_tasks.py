@@ -12,7 +12,7 @@ import offramp
 from offramp.data.rows import Row
 from offramp.runtime.inputs.parsing import Text
 
-NAMES = ("wikiqa", "conll", "squad", "long_imdb", "images", "mnli", "toxic", "zero_shot")
+NAMES = ("wikiqa", "conll", "squad", "long_imdb", "images", "mnli", "toxic", "zero_shot", "bart")
 ODD = "🙂 In 東京, Zoë Müller ran a café. "
 
 
@@ -37,7 +37,7 @@ def as_the_pipeline(work: Work) -> None:
 
 def compare(work: Work, rounds: int | None) -> None:
     race.compare(work, rounds)
-    if work.name == "zero_shot":
+    if work.name in ("zero_shot", "bart"):
         as_the_pipeline(work)
     if work.name == "squad":  # every other context gets odd characters and further windows
         texts = [row.input for row in work.test[:40]]

@@ -28,6 +28,10 @@ TOPICS, HYPOTHESIS = (
     ("world politics", "sports", "business", "technology"),
     "This news is about {}.",
 )
+ZERO_SHOT = ("--hypothesis", HYPOTHESIS, *(x for label in TOPICS for x in ("--label", label)))
+JUDGE, VERDICTS = "HuggingFaceTB/SmolLM2-360M-Instruct", ("Negative", "Positive")
+QUESTION = "Review: {}\nIs this review positive or negative? Answer with one word."
+CHOICE = ("--prompt", QUESTION, *(f"--label={each}" for each in VERDICTS))
 MILD = {"wmt_en_fr.heldout": 1500, "sst2.heldout": 2000, "wmt_en_de.heldout": 1400}
 EMBEDDERS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -125,10 +129,25 @@ TASKS = {
         (0.05,),
         (0, 1100, 2100),
         700,
-        flags=("--hypothesis", HYPOTHESIS, *(x for label in TOPICS for x in ("--label", label))),
+        flags=ZERO_SHOT,
         raced=64,
         turn=8,
         file="ag_news",
+    ),
+    "bart": Task(
+        "AG News, zero-shot with BART",
+        "facebook/bart-large-mnli",
+        (0.1,),
+        (0, 1600, 2200),
+        300,
+        flags=ZERO_SHOT,
+        raced=32,
+        rounds=2,
+        turn=4,
+        file="ag_news",
+    ),
+    "judge": Task(
+        "SST-2, judged", JUDGE, (0.05,), calibrated=900, flags=CHOICE, raced=128, file="sst2"
     ),
     "images": Task(
         "ImageNet", VIT, (0.1,), (0, 280, 581), 150, kind="image-classification", raced=32, turn=8
@@ -184,6 +203,12 @@ TASKS = {
 }
 # With exits as its main lever, for `decisions.thresholds`.
 TASKS["moderation"] = replace(TASKS["toxic"], flags=("--without", "pruning"))
+TASKS["long_texts"] = replace(
+    TASKS["toxic"],
+    tolerances=(0.05,),
+    cuts=(0, 1200, 1700),
+    flags=("--long", "windows", "--max-length", 64, "--minutes", 2),
+)
 UNPRUNED = "_unpruned"  # the same for `defaults.compare`
 TASKS |= {
     name + UNPRUNED: replace(task, flags=(*task.flags, "--without", "pruning"))
@@ -197,9 +222,9 @@ class Work:
         self.name = name = name.removesuffix(UNPRUNED)
         self.folder.mkdir(parents=True, exist_ok=True)
         if self.task.cuts is None:
-            self._first = data / f"{name}.train.jsonl.gz"
+            self._first = data / f"{self.task.file or name}.train.jsonl.gz"
             fit = list(read_rows(self._first, {}))
-            self.heldout = list(read_rows(data / f"{name}.heldout.jsonl.gz", {}))
+            self.heldout = list(read_rows(data / f"{self.task.file or name}.heldout.jsonl.gz", {}))
         else:
             self._first = data / f"{self.task.file or name}.jsonl.gz"
             if self.task.kind == "image-classification":

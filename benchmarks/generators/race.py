@@ -40,14 +40,9 @@ def main(
     work: Path,
 ) -> None:
     info = open_bundle(bundles[0]).info
-    converted = work / Path(info.source).name / "ctranslate2"
-    if not (converted / "model.bin").exists():
-        converter = [sys.executable, "-m", "ctranslate2.converters.transformers", "--force"]
-        run(*converter, "--model", info.source, "--output_dir", converted)
-    peers = {"CTranslate2 int8": ["ctranslate2", bundles[0], converted, "int8"]}
-    if info.family == "llama":
-        if not (gguf := converted.with_name("q8_0.gguf")).exists():
-            run(sys.executable, HERE / "peers/to_gguf.py", info.source, gguf)
+    folder, gguf = converted(info.source, work, info.family == "llama")
+    peers = {"CTranslate2 int8": ["ctranslate2", bundles[0], folder, "int8"]}
+    if gguf.exists():
         peers["llama.cpp Q8_0"] = ["llama.cpp", bundles[0], gguf]
     systems = peers | {f"offramp, {path.name}": ["offramp-generator", path] for path in bundles}
     libraries = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "ctranslate2"))
@@ -68,6 +63,17 @@ def main(
             ms, results = race(entrants, rows[:count], rounds, turn)
             title = f"{bundles[0].name}, batch {batch_size}, {count} rows"
             print_table(title, ms, min(ms[name] for name in peers), results, originals[:count])
+
+
+def converted(source: str, work: Path, for_llama_cpp: bool) -> tuple[Path, Path]:
+    """Converts the model for CTranslate2 and for llama.cpp, each once."""
+    folder = work / Path(source).name / "ctranslate2"
+    if not (folder / "model.bin").exists():
+        converter = [sys.executable, "-m", "ctranslate2.converters.transformers", "--force"]
+        run(*converter, "--model", source, "--output_dir", folder)
+    if not (gguf := folder.with_name("q8_0.gguf")).exists() and for_llama_cpp:
+        run(sys.executable, HERE / "peers/to_gguf.py", source, gguf)
+    return folder, gguf
 
 
 def print_table(

@@ -22,7 +22,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 
 OPENVINO_ROWS = 64  # to set the ranges of its static int8
 IMAGES = "image-classification"
-NOT_IN_CTRANSLATE2 = ("deberta-v2", "mpnet", "vit")
+NOT_IN_CTRANSLATE2 = ("bart", "deberta-v2", "mpnet", "vit")
 # Optimum's O2 pass had not ended on it after six minutes, and OpenVINO cannot compile its graph.
 NOT_OPTIMIZED = ("deberta-v2",)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import judges
 import numpy as np
 import writers
 
@@ -243,6 +244,7 @@ SYSTEMS: dict[str, Callable[..., Predict]] = {
     "openvino": openvino_system,
     "ctranslate2-encoder": ctranslate2_encoder,
     **writers.SYSTEMS,
+    **judges.SYSTEMS,
 }
 
 

@@ -27,11 +27,26 @@ def cli() -> None:
 @click.option(
     "--task",
     metavar="NAME",
-    help="classification, multi-label, regression, reranking, zero-shot, embedding, "
+    help="classification, multi-label, regression, reranking, zero-shot, choice, embedding, "
     "token-classification, question-answering, image-classification or generation.  "
     "[default: the checkpoint's]",
 )
 @click.option("--max-length", type=options.COUNT, help="Tokens kept.  [default: the model's limit]")
+@click.option(
+    "--long",
+    metavar="truncate|windows|error",
+    help="What becomes of a text past that limit.  [default: truncate]",
+)
+@click.option("--prompt", metavar="TEXT", help="Choice: the question, with {} for the text.")
+@click.option("--system", metavar="TEXT", help="Chat models: the system message.")
+@click.option(
+    "--template-arg",
+    "template_args",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=options.parse_template_args,
+    help="Chat models: a variable of the template, such as enable_thinking=false.",
+)
 @click.option(
     "--aggregation", metavar="simple|first|max|average", help="Of entities.  [default: simple]"
 )
@@ -44,7 +59,7 @@ def cli() -> None:
 @click.option(
     "--max-new-tokens", type=options.COUNT, help="Generation.  [default: the checkpoint's, or 256]"
 )
-@click.option("--no-chat-template", is_flag=True, help="Generation: give the model the bare text.")
+@click.option("--no-chat-template", is_flag=True, help="Chat models: give it the bare text.")
 @click.option("--finetune", is_flag=True, help="Generation: train a copy of the decoder to exit.")
 @click.option(
     "--finetune-minutes",

@@ -1,6 +1,8 @@
 """Options that several commands share. One that is left out is not passed on."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,21 @@ def _parse_thresholds(
         if not equals or label in found:
             raise click.BadParameter(f"give LABEL=SCORE once for each label, got {assignment!r}")
         found[label] = click.FLOAT(score)
+    return found or None
+
+
+def parse_template_args(
+    _: click.Context, __: click.Parameter, value: tuple[str, ...]
+) -> dict[str, Any] | None:
+    """A value is JSON, with true and false in any letter case, or else a text."""
+    found: dict[str, Any] = {}
+    for assignment in value:
+        key, equals, text = assignment.partition("=")
+        if not (key and equals) or key in found:
+            raise click.BadParameter(f"give KEY=VALUE once for each key, got {assignment!r}")
+        found[key] = text
+        with suppress(ValueError):
+            found[key] = json.loads(text.lower() if text.lower() in ("true", "false") else text)
     return found or None
 
 
@@ -107,7 +124,7 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
             multiple=True,
             metavar="TEXT",
             callback=lambda _, __, value: value or None,
-            help="Zero-shot: a label to choose among. Give it once for each.",
+            help="Zero-shot and choice: a label to choose among. Give it once for each.",
         ),
         click.option(
             "--hypothesis", metavar="TEXT", help="Zero-shot.  [default: This example is {}.]"

@@ -137,7 +137,9 @@ class EncoderComparison(Comparison):
             self._lengths += [len(row.ids) for row in item.rows]
             self._chained += [0 if apart else depth for depth in outcome.depths]
             self._finest += [len(item.rows[row].ids) for row in finest]
-            self._studied += [len(row.ids) for row in item.rows[:1] if not outcome.unfamiliar]
+            self._studied += [
+                len(x.ids) for x in task.distinct_rows(item) if not outcome.unfamiliar
+            ]
             self._unfamiliar += outcome.unfamiliar
             self._reruns += outcome.rerun
             self.truncated += item.truncated

@@ -20,7 +20,7 @@ from offramp.data.keys import open_ledger, sealed
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Row, Source, kind_of
 from offramp.export.openmp import import_torch
-from offramp.export.options import ModelOptions
+from offramp.export.options import CHOICE, ModelOptions
 from offramp.export.sources import pinned
 from offramp.runtime.backends.hardware import thread_count
 from offramp.runtime.backends.table import BACKENDS
@@ -42,7 +42,11 @@ def export(
     columns: Mapping[str, str],
     **options: Any,
 ) -> Certificate:
-    own = {f.name: options.pop(f.name) for f in fields(ModelOptions) if f.name in options}
+    if "prompt" in options:
+        options.setdefault("task", CHOICE)
+    fixed = {each.name for each in fields(ModelOptions)} & options.keys()
+    fixed -= set() if options.get("task") == CHOICE else {"labels"}
+    own = {name: options.pop(name) for name in fixed}
     asked, settings = ModelOptions(**own), Settings.of(options, {"columns": promised(columns)})
     if callable(settings.distance) or ":" in (settings.distance or ""):
         own_function(settings.distance or "")
@@ -68,18 +72,16 @@ def export(
     import_torch()
     import torch
 
-    from offramp.export.encoder.checkpoint import load_config, task_of
+    from offramp.export.encoder.checkpoint import load_config
     from offramp.export.encoder.model import write_model
-    from offramp.export.families import GENERATORS
-    from offramp.export.generation.checkpoint import check_generates
+    from offramp.export.encoder.tasks import generates, task_of
     from offramp.export.generation.model import write_generator
 
     torch.set_num_threads(thread_count(settings.threads))
     config = load_config(source)
     write: Callable[..., AnyBundle]
     progress_file = root.resolve().with_name(f"{root.resolve().name}.finetuning")
-    if config.model_type in GENERATORS:
-        check_generates(source, config)
+    if generates(source, config, asked.task):
         task = asked.task_for(generator=True) or GENERATION
         write = partial(write_generator, progress_file=progress_file)
     else:
@@ -88,6 +90,10 @@ def export(
         raise OfframpError(
             f"--aggregation is for token-classification, and this model's task is {task}"
         )
+    facts = TASKS.get(task, Task)
+    if asked.long and (facts.kind is Kind.IMAGES or (facts.windows and asked.long != "windows")):
+        reads = "always reads a long text in windows" if facts.windows else "reads no text"
+        raise OfframpError(f"--long {asked.long} is not for {task}, which {reads}")
     if (kind := KINDS.get(task, Kind.of_texts(found is Kind.PAIRS))) != found:
         files = read_files(data, calibration_data, columns, kind)
     settings, pairs = settings.for_task(task), kind in (Kind.PAIRS, Kind.QUERIES)

@@ -1,13 +1,18 @@
 """What the user asks of an export, apart from its calibration."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import get_args
+from typing import Any, get_args
 
-from offramp.runtime.bundle.schema import GENERATION, Aggregation
+from offramp.runtime.bundle.schema import GENERATION, Aggregation, Long
 from offramp.runtime.errors import OfframpError, look_up, require_count
 from offramp.runtime.generation.schema import MOST_BEAMS
+from offramp.runtime.tasks.zero_shot import check_label_list
+
+CHOICE = "choice"
+FOR_CHATS = ("no_chat_template", "system", "template_args")
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,23 @@ class ModelOptions:
     finetune_minutes: float | None = None
     beams: int | None = None
     minutes: float | None = None
+    long: Long | None = None
+    prompt: str | None = None  # of a choice, with `{}` in the place of the text
+    labels: Sequence[str] = ()  # of a choice. Zero-shot's are settings, which can be changed later.
+    system: str | None = None
+    template_args: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        if self.long is not None:
+            look_up(dict.fromkeys(get_args(Long)), self.long, "--long")
+        if not isinstance(self.system, str | None):
+            raise OfframpError(f"--system must be a text, got {self.system!r}")
+        if not isinstance(self.template_args, Mapping | None):
+            raise OfframpError(f"template_args must be a mapping, got {self.template_args!r}")
+        if self.task == CHOICE:
+            self._check_choice()
+        elif self.prompt is not None:
+            raise OfframpError(f"--prompt is for --task choice, and not {self.task}")
         if self.beams is not None and require_count("beams", self.beams) > MOST_BEAMS:
             raise OfframpError(f"--beams must be at most {MOST_BEAMS}, got {self.beams}")
         if self.aggregation is not None:
@@ -35,6 +55,15 @@ class ModelOptions:
             if given is not None and not (isinstance(given, Real) and 0 < given < math.inf):
                 raise OfframpError(f"{flag} must be a number above 0, got {given!r}")
 
+    def _check_choice(self) -> None:
+        if not isinstance(self.prompt, str) or self.prompt.count("{}") != 1:
+            raise OfframpError(
+                f"--task choice needs a --prompt with one {{}} for the text, got {self.prompt!r}"
+            )
+        if isinstance(self.labels, str):
+            raise OfframpError(f"labels must be a list, got {self.labels!r}")
+        check_label_list(self.labels, CHOICE)
+
     @property
     def finetunes(self) -> bool:
         return self.finetune or self.finetune_minutes is not None
@@ -44,22 +73,20 @@ class ModelOptions:
         if self.task and (self.task == GENERATION) != generator:
             kind = "a model that generates text" if generator else "an encoder"
             raise OfframpError(f"--task {self.task} does not fit {kind}")
+        if self.long not in (None, "truncate") and generator:
+            raise OfframpError(f"--long {self.long} is not for a model that generates text")
         if self.minutes and generator:
             raise OfframpError("--minutes is for encoders; a generator has --finetune-minutes")
         if self.for_generation and not generator:
-            flag = "--" + self.for_generation[0].replace("_", "-")
-            raise OfframpError(f"{flag} is for models that generate text")
+            name = self.for_generation[0]
+            flag = "--" + name.replace("_", "-").removesuffix("s" * (name in FOR_CHATS))
+            also = ", and for --task choice" * (name in FOR_CHATS)
+            raise OfframpError(f"{flag} is for models that generate text{also}")
         return self.task
 
     @property
     def for_generation(self) -> list[str]:
         """The options that were given, of those that only a generator takes."""
-        names = (
-            "prefix",
-            "max_new_tokens",
-            "no_chat_template",
-            "finetune",
-            "finetune_minutes",
-            "beams",
-        )
+        names = ["prefix", "max_new_tokens", "finetune", "finetune_minutes", "beams"]
+        names += FOR_CHATS * (self.task != CHOICE)
         return [name for name in names if getattr(self, name)]

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from offramp.export.sources import ADAPTER, MERGE_FIRST, from_pretrained, saved_file, saved_json
+from offramp.progress import say
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.tasks import TASKS
 
@@ -26,6 +27,8 @@ LEFTOVERS = re.compile(
     """,
     re.VERBOSE,
 )
+LONGEST = 2**16  # tokens. A tokenizer that allows more is taken to state no limit.
+LONG_CONTEXT = 2048  # past this, a decoder's default limit goes by the rows
 UNKNOWN_TEXT = "\N{SNOWMAN} \N{CUNEIFORM SIGN A} zq"
 AS_STOCK = (
     "If the stock class computes the same, load the model with that class and save it again "
@@ -136,6 +139,20 @@ def load_tokenizer(source: str, model: Any, spare_controls: bool = False) -> Any
             "no embedding"
         )
     return tokenizer
+
+
+def needed_length(tokenizer: Any, texts: Iterable[str], limit: int) -> int:
+    """Lowers a decoder's limit to a power of two with room for twice the longest of the texts.
+
+    At its whole context, one long input would take many gigabytes for its attention or its cache.
+    """
+    if limit <= LONG_CONTEXT:
+        return limit
+    long = [text for text in texts if 2 * len(text.encode()) > LONG_CONTEXT]
+    longest = max((len(tokenizer(text, verbose=False).input_ids) for text in long), default=0)
+    if (needed := max(LONG_CONTEXT, 1 << (2 * longest - 1).bit_length())) < limit:
+        say(f"The limit is {needed:,} tokens; --max-length allows up to {limit:,}")
+    return min(needed, limit)
 
 
 def _some(names: Iterable[str]) -> str:

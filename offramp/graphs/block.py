@@ -13,16 +13,19 @@ Attend = Callable[[str, Attention], str]
 
 
 def embed(
-    g: Layout, spec: InputEmbedding, ids: str = "input_ids", places: Callable[[], str] | None = None
+    g: Layout,
+    spec: InputEmbedding,
+    ids: Callable[[], str] | None = None,
+    places: Callable[[], str] | None = None,
 ) -> str:
-    """Embeds the input named `ids`. A decoder is told its tokens' `places`; an encoder counts."""
+    """Embeds `input_ids`, or other `ids`. A generator gives their `places`; an encoder counts."""
     if spec.patches is not None:
         x = g.embed_patches(spec.patches)
     else:
         assert spec.words is not None
         words = g.weight(spec.words)
         words = g.downcast(words) if spec.words.dtype == "float32" else words  # never a wider copy
-        x = g.cast(g.op("Gather", words, g.add_input(ids)), g.state_dtype)
+        x = g.cast(g.op("Gather", words, ids() if ids else g.add_input("input_ids")), g.state_dtype)
     if spec.word_scale != 1:
         x = g.op("Mul", x, g.like(x, spec.word_scale))
     if spec.types is not None:
@@ -51,7 +54,8 @@ def layer(
         return g.norm(g.residual(state, change), None if spec.norm_first else norm)
 
     read = before(visible or x, spec.attention_norm)
-    y = after(x, g.linear(attend(read, spec.attention), spec.attention.output), spec.attention_norm)
+    attended = g.linear(attend(read, spec.attention), spec.attention.output)
+    y = after(x, g.norm(attended, spec.attention.output_norm), spec.attention_norm)
     if spec.merge:
         y = merge_tokens(g, y, keys(g, read, spec.attention), spec)
     if spec.cross:
@@ -76,7 +80,7 @@ def mlp(g: Layout, x: str, spec: Mlp | Linear) -> str:
         inner = g.linear_activation(x, spec.up, spec.activation, upcast=spec.overflows)
         inner = g.op("Mul", inner, g.linear(x, spec.gate)) if spec.gate else inner
     lowest = None if spec.gated else ACTIVATIONS[spec.activation].lowest
-    return g.linear(g.norm(inner, spec.norm), spec.down, lowest=lowest)
+    return g.norm(g.linear(g.norm(inner, spec.norm), spec.down, lowest=lowest), spec.output_norm)
 
 
 def keys(g: Layout, x: str, spec: Attention) -> str:

@@ -37,8 +37,8 @@ def layer_flops(stack: Stack, lengths: Array) -> list[float]:
     """Counts each layer in full, on rows that had these lengths before any token was merged."""
     found = []
     for layer in stack.layers:
-        causal = layer.attention.positions and layer.attention.positions.causal
-        pairs = float((lengths * (lengths + 1) / 2 if causal else lengths**2).sum())
+        pairs = float((lengths * (lengths + 1) / 2 if layer.attention.causal else lengths**2).sum())
+        pairs += float((lengths * (lengths * bool(layer.cross) + layer.attention.slots)).sum())
         total = _pairs(layer, pairs) + weights_in(layer.attention) * float(lengths.sum())
         lengths = lengths - (layer.merge.merged if layer.merge else 0)
         found.append(

@@ -44,11 +44,25 @@ def by_head(g: Layout, x: str, spec: Attention, heads: int, norm: Norm | None) -
     return g.op("Reshape", x, g.constant([0, 0, heads * size]))
 
 
+def after_opening(g: Layout, opening: Weight, own: str) -> str:
+    """Puts the opening's keys or values before each row's own."""
+    by_row = g.like(own, g.upcast(g.unsqueeze(g.op("Sub", g.lengths(), g.lengths()), 1, 2)))
+    return g.op("Concat", g.op("Add", g.like(own, opening), by_row), own, axis=1)
+
+
+def shifted_ids(g: Layout, start_token: int) -> str:
+    """Moves each row's tokens one place on, behind the `start_token`."""
+    ids, columns = g.pad(g.add_input("input_ids")), g.columns()
+    zero = g.like(columns, 0)
+    earlier = g.op("Gather", ids, g.op("Max", g.op("Sub", columns, g.like(ids, 1)), zero), axis=1)
+    return g.unpad(g.op("Where", g.op("Equal", columns, zero), g.like(ids, start_token), earlier))
+
+
 def attention_bias(g: Layout, query: str, key: str, spec: Attention) -> str | None:
-    """The term to add to the scores, if any. It broadcasts to [rows, heads, length, length]."""
+    """The term to add to the scores, if any. It broadcasts to [rows, heads, length, keys]."""
     if (positions := spec.positions) is None:
         return None
-    terms, query_index, key_index = [], g.column(g.columns()), g.columns()
+    terms, query_index, key_index = [], g.column(g.columns()), g.key_columns(spec)
     distances = g.op("Sub", query_index, key_index)
     seen = [g.op("LessOrEqual", key_index, query_index)] if positions.causal else []
     if positions.window is not None:

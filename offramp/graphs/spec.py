@@ -79,6 +79,14 @@ class Positions(Document):
     head_bias: Weight | None = None  # T5's: [heads, distances], by key's place minus query's
 
 
+class Opening(Document):
+    """The keys and values of the tokens that open every row, which no row then holds."""
+
+    tokens: Large
+    keys: Weight  # [slots, width], already rotated. The slots after the tokens are never seen.
+    values: Weight
+
+
 class Attention(Document):
     # They make the queries, the keys and the values. A generator joins those that read one input.
     projections: tuple[Linear, ...] = Field(min_length=1, max_length=3)
@@ -90,6 +98,17 @@ class Attention(Document):
     # These normalize each head's queries and keys before their rotation. There are both or neither.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    opening: Opening | None = optional(None)
+    output_norm: Norm | None = optional(None)  # before the residual sum, as in Gemma
+
+    @property
+    def slots(self) -> int:
+        """The keys that stand before a row's own."""
+        return self.opening.keys.shape[0] if self.opening else 0
+
+    @property
+    def causal(self) -> bool:
+        return bool(self.positions and self.positions.causal)
 
     @property
     def kv_heads(self) -> int:
@@ -119,6 +138,7 @@ class Mlp(Document):
     joined_gate: bool = False  # the second half of `up` is the gate
     norm: Norm | None = None  # follows the activation
     overflows: bool = False  # its activations pass fp16's largest value, so they stay in fp32
+    output_norm: Norm | None = optional(None)  # as in `Attention`
 
     @property
     def gated(self) -> bool:
@@ -188,14 +208,29 @@ class Stack(Document):
         return self.layers[0].attention.output.outputs
 
 
+class DecoderInput(Document):
+    """What BART's decoder reads: the row's own tokens, one place later."""
+
+    embedding: InputEmbedding
+    start_token: int = Field(ge=0, lt=2**24)
+
+
 class EncoderSpec(Stack):
     """A stack that reads its whole input once, and a head that answers for it."""
 
     kind: Literal["encoder"] = "encoder"
     classifier: Mlp | Linear | Modules  # the checkpoint's own head
-    # What the classifier reads: the first token, the first two side by side, their mean, or each.
-    # Modules pool by themselves, and have "first" where they read no other token.
-    pooling: Literal["first", "two", "mean", "tokens", "modules"] = "first"
+    # What the classifier reads: the first token, the last, the first two side by side, their mean,
+    # or each. Modules pool by themselves, and have "first" where they read no other token.
+    pooling: Literal["first", "last", "two", "mean", "tokens", "modules"] = "first"
+    # With it, the layers that have a cross-attention are a decoder, and those before its encoder.
+    decoder_input: DecoderInput | None = optional(None)
+    shares_prefixes: bool = optional(False)  # rows begin alike, as one query's do in a decoder
+
+    @property
+    def state_size(self) -> int:
+        """What passes between layers. Beside a token's state lies that of BART's other stack."""
+        return self.hidden_size * (2 if self.decoder_input else 1)
 
     @property
     def num_outputs(self) -> int:
@@ -241,6 +276,7 @@ class ExitHead(Readout):
 
     tokens: Linear | None  # hidden -> width, on every token
     first: Linear  # hidden -> width, on the first token
+    reads_last: bool = optional(False)  # `first` reads the last one, as it must under a causal mask
     norm: Norm | None = None  # before all else, where the layers' own output has none
     skip: Linear | None = None  # hidden -> logits, beside `first`
     mean_share: float | None = None  # `skip` reads the tokens' mean for this much

@@ -55,7 +55,7 @@ def routes(service: Service) -> APIRouter:
                 "max_batch_tokens": service.max_tokens,
                 "max_batch_requests": None,
                 "max_client_batch_size": service.max_rows,
-                "auto_truncate": True,
+                "auto_truncate": found.tokenization.long == "truncate",
                 "tokenization_workers": PREPARING_THREADS,
                 "version": __version__,
                 "sha": None,

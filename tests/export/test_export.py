@@ -143,7 +143,7 @@ def test_a_tokenizer_that_differs_fails_the_export(classifier, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"family": "roformer"}, "is a roformer model.*albert, bert, deberta-v2"),
+        ({"family": "roformer"}, "of the roformer family; for classification.*albert, bart, bert"),
         ({"auto": transformers.AutoModelForMaskedLM}, "no trained head that offramp serves"),
         ({"auto": transformers.AutoModelForMultipleChoice}, "BertForMultipleChoice"),
         ({"is_decoder": True, "hidden_act": "mish"}, "hidden_act='mish'.*is_decoder=True"),

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer import modules
+from sentence_transformers import SentenceTransformer
 
 from offramp import OfframpError
 from offramp.export.encoder import checkpoint
 from offramp.export.encoder.backbone import write_backbone
 from offramp.export.families import FAMILIES, check_options, mapper
+from offramp.export.options import ModelOptions
 from offramp.runtime.inputs.tokenizer import Tokens
 from tests import tiny, tiny_generators, tiny_sentences
 from tests.export.test_users_model import edit, export
@@ -25,35 +25,15 @@ LONG = " ".join(tiny.WORDS * 5)
 
 def load(source, task=None, max_length=None):
     config = checkpoint.load_config(str(source))
-    return checkpoint.load_checkpoint(str(source), config, task, max_length, False)
-
-
-@pytest.mark.parametrize("task", [None, "embedding", "generation"])
-@pytest.mark.parametrize("architectures", [["Qwen3ForCausalLM"], ["Qwen3Model"], None])
-def test_a_decoder_with_an_embedders_modules_is_no_generator(tmp_path, architectures, task):
-    body = modules.Transformer(str(tiny_generators.checkpoint(tmp_path / "body", "qwen3")))
-    embedder = SentenceTransformer(modules=[body, modules.Pooling(64, "lasttoken")], device="cpu")
-    embedder.save(str(source := tmp_path / "model"), create_model_card=False)
-    edit(source / "config.json", architectures=architectures)
-    with pytest.raises(OfframpError, match="embedding model made of a SentenceTransformer's"):
-        export(source, task=task)
-
-
-@pytest.mark.parametrize("task", [None, "reranking"])
-def test_a_decoder_with_a_rerankers_modules_is_no_generator(tmp_path, task):
-    body = tiny_generators.checkpoint(tmp_path / "body", "qwen3", vocab_size=130)
-    tiny.tokenizer(False, [*tiny.VOCABULARY, "yes", "no"]).save_pretrained(body)
-    CrossEncoder(str(body)).save(str(source := tmp_path / "model"), create_model_card=False)
-    assert "LogitScore" in (source / "modules.json").read_text()
-    with pytest.raises(OfframpError, match="reranker made of a CrossEncoder's modules"):
-        export(source, [(f"{query} .", x) for query, x in tiny.pairs(200)], task=task)
+    return checkpoint.load_checkpoint(str(source), config, ModelOptions(task, max_length), False)
 
 
 @pytest.mark.parametrize("task", [None, "classification"])
 def test_a_decoder_with_a_classifiers_head_is_named(tmp_path, task):
-    source = tiny_generators.checkpoint(tmp_path / "model", "llama")
-    edit(source / "config.json", architectures=["LlamaForSequenceClassification"])
-    with pytest.raises(OfframpError, match="is a LlamaForSequenceClassification"):
+    source = tiny_generators.checkpoint(tmp_path / "model", "gpt2")
+    edit(source / "config.json", architectures=["GPT2ForSequenceClassification"])
+    nearest = "GPT2ForSequenceClassification of the gpt2 family; for classification.* llama"
+    with pytest.raises(OfframpError, match=nearest):
         export(source, task=task)
 
 
@@ -98,12 +78,12 @@ def test_modules_beside_a_head_need_a_task(tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_option_is_refused_only_where_transformers_reads_it(family):
-    name = family.replace("-", "_")
+    name = family.replace("-", "_").removesuffix("_text")
     code = inspect.getsource(import_module(f"transformers.models.{name}.modeling_{name}"))
     for option in mapper.OPTIONS.keys() - {"quantization_config"}:
         read = re.search(rf'config(\.|, "){option}\b', code)
         before = option == "position_embedding_type" and family in (
-            *("albert", "bert", "electra", "roberta", "xlm-roberta"),
+            *("albert", "bert", "camembert", "electra", "roberta", "xlm-roberta"),
         )
         config = type("Config", (), {"model_type": family, option: "sans_pos"})
         if read or before:

@@ -13,9 +13,8 @@ from offramp import OfframpError, api
 from offramp.export.encoder import checkpoint
 from offramp.export.generation.checkpoint import load_checkpoint
 from offramp.export.options import ModelOptions
-from offramp.runtime.bundle.schema import Tokenization
+from offramp.runtime.bundle.schema import Prompt, Tokenization
 from offramp.runtime.generation.prompts import Prompter
-from offramp.runtime.generation.schema import Prompt
 from offramp.runtime.inputs.parsing import Text
 from tests import tiny, tiny_generators, tiny_tasks
 
@@ -70,7 +69,7 @@ def test_what_pretraining_left_behind_is_no_reason_to_refuse(tmp_path):
     source = tiny_tasks.checkpoint(tmp_path, "token-classification")
     add_weights(source, "cls.predictions.bias", "bert.pooler.dense.bias", "lm_head.dense.bias")
     config = checkpoint.load_config(str(source))
-    assert checkpoint.load_checkpoint(str(source), config, None, None, False).labels[0] == "O"
+    assert checkpoint.load_checkpoint(str(source), config, ModelOptions(), False).labels[0] == "O"
 
 
 def test_a_tokenizer_that_does_not_fit_the_embeddings_is_named(tmp_path):

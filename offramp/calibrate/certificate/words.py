@@ -35,6 +35,8 @@ def promise(
     sentence = f"{opening}, {claim} {inputs}"
     if settings.labels:
         sentence += f", for its {len(settings.labels):,} labels and its hypothesis"
+    if task.long == "windows":
+        sentence += ", where both join the windows of a long text"
     if task.info.vectors and any(task.info.vectors.prompts.values()):
         sentence += ", with any of its prompts"
     if settings.per_class and settings.thresholds:

@@ -53,7 +53,7 @@ def student_ms(bench: EncoderWorkbench, rows: Sequence[Item]) -> float:
 
     def run(items: Sequence[Item]) -> None:
         for start in range(0, len(items), size):
-            student.run(items[start : start + size])
+            student.run(bench.task, items[start : start + size])
 
     sample = rows[: timed_count(bench, rows, COST_TOKENS, COST_ROWS)]
     return interleaved({"student": run}, sample, size, "Timing the student")["student"]

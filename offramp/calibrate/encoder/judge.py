@@ -60,8 +60,8 @@ def answers_of(task: Task, results: Sequence[Any]) -> Array:
 
 
 def logits_of(outcomes: Sequence[Outcome]) -> Array:
-    """Stacks the logits as [inputs, labels], for a task whose input is one row."""
-    return np.array([outcome.logits[0] for outcome in outcomes], np.float32)
+    """Stacks the logits of every row of every input, as [rows, labels]."""
+    return np.array([row for outcome in outcomes for row in outcome.logits], np.float32)
 
 
 def depths_of(outcomes: Sequence[Outcome]) -> Array:

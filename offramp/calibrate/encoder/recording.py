@@ -76,7 +76,12 @@ class Costs:
 
 
 def at_depth(heads: Heads, items: Sequence[Item], depth: int) -> list[Outcome]:
-    logits = heads[depth - 1]["logits"].tolist()
+    return by_input(heads[depth - 1]["logits"], items, depth)
+
+
+def by_input(of_rows: Array, items: Sequence[Item], depth: int) -> list[Outcome]:
+    """Gives the inputs' outcomes, if all of their rows leave at that depth with these logits."""
+    logits = of_rows.tolist()
     return [Outcome(logits[a:b], [depth] * (b - a)) for a, b in pairwise(starts_of(items))]
 
 

@@ -5,12 +5,12 @@ import numpy as np
 from offramp.calibrate.encoder.conditions.criteria import LabelPool, LossTable, Originals
 from offramp.calibrate.encoder.conditions.guards import HeadScores
 from offramp.calibrate.encoder.conditions.selection import Conditions
+from offramp.calibrate.encoder.recording import by_input, starts_of
 from offramp.calibrate.encoder.workbench import EncoderWorkbench
 from offramp.calibrate.plan import Guard
 from offramp.runtime.backends.engine import Array
 from offramp.runtime.bundle.schema import Curves
 from offramp.runtime.encoder.curves import confidences
-from offramp.runtime.encoder.tracker import Outcome
 
 
 class StudentRecording:
@@ -25,16 +25,18 @@ class StudentRecording:
         tune: "StudentRecording | None",
     ) -> None:
         self._bench, self._fits, items = bench, tune is None, originals.judge.items
-        logits, self._confidence = bench.open_student().run(items)
+        logits, confidence = bench.open_student().run(bench.task, items)
         self._curves: Curves | None = (
-            tune._curves if tune else bench.student_curves(logits[:, 0], originals.judge)
+            tune._curves if tune else bench.student_curves(logits, originals.judge)
         )
         if self._curves:
-            self._confidence = self._confidence * confidences(self._curves, logits[:, 0])
-        self.table = losses.of([Outcome(own, [0] * len(own)) for own in logits.tolist()])
-        by_row = {"logits": logits.reshape(-1, logits.shape[2])}
+            confidence = confidence * confidences(self._curves, logits)
+        self._starts = starts_of(items)[:-1]
+        self._confidence = np.minimum.reduceat(confidence, self._starts)
+        self.table = losses.of(by_input(logits, items, 0))
         # To a guard, the student is the only exit of a model with two layers.
-        self._scores = HeadScores(bench.task, items, [by_row] * 2, originals, conditions.guardable)
+        heads = [{"logits": logits}] * 2
+        self._scores = HeadScores(bench.task, items, heads, originals, conditions.guardable)
         self._guarded: dict[Guard | None, Array] = {None: self._confidence}
 
     def confidence(self, guard: Guard | None) -> Array:
@@ -43,8 +45,9 @@ class StudentRecording:
             ceilings = self._bench.student_ceilings
             if self._fits:
                 ceilings[guard] = self._scores.ceilings(guard)[1]
-            held = self._scores.held(guard, {1: ceilings[guard]}).reshape(len(self.table), -1)
-            self._guarded[guard] = np.where(held.any(1), np.nan, self._confidence)
+            held = self._scores.held(guard, {1: ceilings[guard]})[:, 0]
+            held = np.logical_or.reduceat(held, self._starts)
+            self._guarded[guard] = np.where(held, np.nan, self._confidence)
         return self._guarded[guard]
 
     def expected_loss(self, pool: LabelPool, answered: Array) -> float:

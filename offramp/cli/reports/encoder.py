@@ -2,22 +2,24 @@
 
 from offramp.cli.reports.layout import exits_after
 from offramp.runtime.bundle.files import Bundle
-from offramp.runtime.bundle.schema import UNPRUNED, Kind, ModelInfo, Vectors
+from offramp.runtime.bundle.schema import UNPRUNED, Kind, ModelInfo, Prompt, Vectors
 from offramp.runtime.encoder.exit_loop import ALWAYS
 from offramp.runtime.tasks import TASKS
 
 EACH = "row"  # what a time is given for
+LONG = {"truncate": "cut to", "windows": "in windows of", "error": "of at most"}
 
 
 def model(info: ModelInfo) -> list[tuple[str, str]]:
     labels = ", ".join(info.labels[:10]) + (", ..." if len(info.labels) > 10 else "")
     named = TASKS[info.task].objective in ("softmax", "sigmoid")
-    cut = "in windows of" if TASKS[info.task].windows else "cut to"
+    cut = LONG["windows" if TASKS[info.task].windows else info.tokenization.long]
     limit = f", {cut} {info.tokenization.max_length} tokens" * (info.kind is not Kind.IMAGES)
     compared = "vectors" if info.vectors else "logits"
     return [
         ("Task", info.task + (f": {labels}" if named else "")),
         ("Input", info.kind.value + limit),
+        *([("Prompt", _prompt(info.tokenization.templates[""]))] if info.task == "choice" else []),
         *([("Vectors", _vectors(info.vectors))] if info.vectors else []),
         ("Parity", f"{compared} within {info.parity_error:.1g} of transformers at export"),
         *[("Pruned", ", ".join(info.pruned))] * bool(info.pruned),
@@ -44,6 +46,11 @@ def serves(bundle: Bundle, backend: str) -> str:
     if policy.gate:
         parts.append(f"{certificate.unfamiliar_share or 0:.1%} unfamiliar")
     return ", ".join(parts)
+
+
+def _prompt(prompt: Prompt) -> str:
+    own = prompt.prefix + "{}" + prompt.suffix
+    return repr(own if prompt.prefix or prompt.suffix else prompt.opening + own + prompt.closing)
 
 
 def _vectors(vectors: Vectors) -> str:

@@ -1,6 +1,6 @@
 """Writes a model's weights, specs and per-layer graphs, and opens those graphs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -68,11 +68,19 @@ class Backbone:
 
 
 def write_backbone(
-    model: Any, folder: Path, threads: int, processor: Any = None, max_length: int = 0
+    model: Any,
+    folder: Path,
+    threads: int,
+    processor: Any = None,
+    max_length: int = 0,
+    opening: Sequence[int] = (),
+    begin_alike: bool = False,
 ) -> Backbone:
-    fp32 = FAMILIES[model.config.model_type](
-        model, Mapper(WeightStore(folder, "weights.fp32"), processor, max_length)
-    )
+    """`opening` is as in `Mapper`. With `begin_alike`, an input's rows open with one text."""
+    mapper = Mapper(WeightStore(folder, "weights.fp32"), processor, max_length, opening=opening)
+    fp32 = FAMILIES[model.config.model_type](model, mapper)
+    if begin_alike and all(layer.attention.causal for layer in fp32.layers):
+        fp32 = fp32.model_copy(update={"shares_prefixes": True})
     store.put(folder, head_name(len(fp32.layers)), classifier_graph(fp32))
     return Backbone(folder, {"fp32": fp32}, _write(folder, "fp32", fp32), threads)
 

@@ -9,22 +9,29 @@ import numpy as np
 from offramp.data.splits import Splits
 from offramp.export.encoder.backbone import Backbone
 from offramp.export.encoder.heads import predictor
-from offramp.export.encoder.heads.examples import MOST_SPLICES_A_ROW, TokenLimits, token_limits
+from offramp.export.encoder.heads.examples import (
+    MOST_SPLICES_A_ROW,
+    MOST_TOKENS,
+    TokenLimits,
+    token_limits,
+)
 from offramp.export.encoder.pruning.levels import HEAD_TOKENS
 from offramp.export.encoder.pruning.sample import sample_tokens
+from offramp.graphs.flops import weights_in
 from offramp.progress import say
 from offramp.runtime.tasks import Item, Task
 
 COUNTED_INPUTS, TIMED_TOKENS = 20, 600
 # What each step costs for a token, in passes of the original, as the benchmarks' exports took.
 EXAMPLE, SCORED, LEVEL, TUNED, CALIBRATED = 0.45, 7.0, 0.6, 1.4, 1.5
-FIXED_TOKENS = 60_000  # for int8, and for the timing
+FIXED_TOKENS = 66_000  # for the comparison with transformers, for int8, and for the timing
 # And what a token costs one core in training a head and the student, whatever the model's size.
 HEAD_SECONDS, STUDENT_SECONDS = 1.6e-5, 1.6e-5
 STUDENT_TOKENS = 1_500_000  # that it sees in all epochs, by default
 MORE_EPOCHS = 6  # over the rows that more time buys
 MOST_MORE_TOKENS = 4_000_000  # each takes 150 bytes of memory
 MOST_MORE_A_TOKEN = 40  # times the fit rows' tokens, after which made-up rows teach nothing new
+BASE_GB, COPIES = 0.7, 4.5  # torch itself, and how often the layers are held in fp32 at the peak
 LEAST_SHARE = 0.15  # of the usual learning is done, however short the time
 
 
@@ -41,7 +48,8 @@ class Effort:
         examples = (
             TokenLimits(share * tokens, share * tokens) if self.examples.filled else self.examples
         )
-        return Effort(examples, share * self.head_tokens, share * self.student_tokens, 0, False)
+        heads, student = share * self.head_tokens, share * self.student_tokens
+        return Effort(examples, heads, student, share * self.more_tokens, prunes=False)
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,11 @@ def plan_effort(
     scored = min(examples, sample_tokens(spec))
     pruning = a_token * (SCORED * scored + 2 * LEVEL * min(examples, (1 + HEAD_TOKENS) * scored))
 
+    # A deep model's states fill the disk with few rows. The student keeps none, and gets more.
+    unused = (min(an_input * len(splits.fit), MOST_TOKENS) - real) * wanted.student
+    usual = replace(usual, more_tokens=unused)
+    learning += a_token * EXAMPLE * unused
+
     effort, total = usual, fixed + learning
     if seconds is not None and seconds < total:
         effort = usual.cut_to(share := max((seconds - fixed) / learning, LEAST_SHARE), examples)
@@ -92,13 +105,17 @@ def plan_effort(
         most = min(MOST_MORE_TOKENS, MOST_MORE_A_TOKEN * an_input * len(splits.fit))
         more = min((seconds - total) / each, most) * wanted.student
         seen_too = usual.student_tokens + MORE_EPOCHS * more
-        effort = replace(usual, student_tokens=seen_too, more_tokens=more, prunes=prunes)
+        effort = replace(usual, student_tokens=seen_too, more_tokens=unused + more, prunes=prunes)
         total += more * each
     minutes = max(1, round(total / 60))
-    maybe = f", and {max(1, round(pruning / 60))} more if pruning pays" * (
+    maybe = f", and {max(1, round(pruning / 60))} more minutes if pruning pays" * (
         wanted.pruning and effort.prunes is None
     )
-    say(f"The rest will take about {minutes} minute{'s' * (minutes > 1)} on an idle machine{maybe}")
+    gigabytes = BASE_GB + COPIES * 4 * weights_in(spec) / 1e9
+    say(
+        f"The rest will take about {minutes} minute{'s' * (minutes > 1)} and {gigabytes:.1f} GB of "
+        f"memory on an idle machine{maybe}"
+    )
     return effort
 
 

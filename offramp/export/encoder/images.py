@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from offramp.export.sources import from_pretrained
+from offramp.runtime.bundle.schema import Tokenization
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.tasks.images import Preprocessing, Size
 
@@ -36,3 +38,24 @@ def preprocessing(source: str, model: Any, processor: Any) -> Preprocessing:
 
 def _pair(value: Any) -> Size:
     return (value, value) if isinstance(value, int) else (value[0], value[1])
+
+
+def for_images(source: str, model: Any, max_length: int | None) -> tuple[Any, Tokenization, str]:
+    if max_length is not None:
+        raise OfframpError("--max-length is for models that read text")
+    # From its module, since the top-level name needs torchvision.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    processor = from_pretrained(AutoImageProcessor.from_pretrained, source, backend="pil")
+    tokenization = Tokenization(
+        file="preprocessing.json",
+        max_length=model.base_model.embeddings.position_embeddings.shape[1],
+        truncation_side="right",
+        token_types=False,
+        split_special_tokens=False,
+    )
+    return (
+        processor,
+        tokenization,
+        preprocessing(source, model, processor).model_dump_json(indent=1),
+    )

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from offramp import store
-from offramp.export.rounding import Steps, plain, rounded, smoothed
+from offramp.export.rounding import Steps, balanced, plain, rounded, smoothed
 from offramp.graphs.encoder.stages import tapped_graph
-from offramp.graphs.spec import EncoderSpec, InputEmbedding, Layer, Linear, with_maps
+from offramp.graphs.spec import EncoderSpec, InputEmbedding, Layer, Linear, with_maps, with_parts
 from offramp.graphs.weights import WeightStore, read_weight
 from offramp.progress import Bar
 from offramp.runtime.backends.cpu import CpuEngine
@@ -29,8 +29,8 @@ FP16_MAX = 65_504
 
 
 # After a norm, a few channels are many times the size of the others. After an activation, large
-# values are rare, and few lie below zero.
-OperandKind = Literal["plain", "normed", "activated"]
+# values are rare, and few lie below zero. After a gate they are rarer still, and have either sign.
+OperandKind = Literal["plain", "normed", "activated", "gated"]
 
 
 class Operand(NamedTuple):
@@ -65,7 +65,9 @@ def fit_int8(spec: EncoderSpec, folder: Path, rows: Iterable[Tokens], threads: i
                     )
                     maps |= zip(operand.readers, found, strict=True)
             progress.update()
-    halved = spec.model_copy(update={"embedding": _halved(spec.embedding, folder, weights)})
+    halved = with_parts(
+        spec, lambda x: _halved(x, folder, weights) if isinstance(x, InputEmbedding) else None
+    )
     return with_maps(halved, maps.__getitem__)
 
 
@@ -93,12 +95,16 @@ def _sample(rows: Iterable[Tokens]) -> Iterator[Tokens]:
 
 def _operands(layer: Layer) -> list[Operand]:
     attention, mlp = layer.attention, layer.mlp
-    return [
+    found = [
         Operand(attention.projections, "normed"),
         Operand((attention.output,), "plain"),
         Operand((mlp.up, mlp.gate) if mlp.gate else (mlp.up,), "normed"),
-        Operand((mlp.down,), "activated"),
+        Operand((mlp.down,), "gated" if mlp.gate else "activated"),
     ]
+    if cross := layer.cross:
+        found += [Operand(x, "normed") for x in (cross.projections[:1], cross.projections[1:])]
+        found += [Operand((cross.output,), "plain")]
+    return found
 
 
 def int8_maps(
@@ -109,8 +115,8 @@ def int8_maps(
         raise OfframpError("the model's own outputs are not finite on some rows")
     matrices, biases = zip(*exact, strict=True)
     x, weight, stored = torch.from_numpy(sample), torch.from_numpy(np.hstack(matrices)), None
-    if kind == "activated":
-        factor, step = Steps(None, None)
+    if kind in ("activated", "gated"):
+        factor, step = Steps(balanced(x, weight) if kind == "gated" else None, None)
     else:
         factor, step = smoothed(x, weight) if kind == "normed" else plain(x)
     if factor is not None:

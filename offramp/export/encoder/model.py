@@ -50,7 +50,8 @@ def write_model(
     pairs: bool,
 ) -> Bundle:
     threads, began = thread_count(settings.threads), monotonic()
-    checkpoint = load_checkpoint(source, config, options.task, options.max_length, pairs)
+    rows = [*splits.fit, *splits.tune, *splits.calibration_rows]
+    checkpoint = load_checkpoint(source, config, options, pairs, rows)
     task, labels, activation = checkpoint.task, checkpoint.labels, checkpoint.activation
     family, tokenization = checkpoint.model.config.model_type, checkpoint.tokenization
     measure, terms = settings.encoder_measure, settings.terms
@@ -63,7 +64,9 @@ def write_model(
 
     store.put(folder, tokenization.file, checkpoint.described)
     backbone = write_backbone(
-        checkpoint.model, folder, threads, checkpoint.tokenizer, tokenization.max_length
+        *(checkpoint.model, folder, threads, checkpoint.tokenizer, tokenization.max_length),
+        opening=tokenization.computed,
+        begin_alike=TASKS[task].objective == "ranking",
     )
     info = ModelInfo(
         source=source_name(source),
@@ -82,9 +85,8 @@ def write_model(
         vectors=checkpoint.vectors,
     )
     reader = TASKS[task](info, folder / tokenization.file, None, terms)
-    parity_error = check_parity(source, checkpoint, backbone, reader, splits.fit)
-    del checkpoint  # the exported graphs do the rest
-
+    for row in rows if reader.long == "error" else ():  # before the long work
+        reader.encode_for_test(row.input, row.where)
     allowed, levers = (
         allowance(backbone.spec, splits, settings),
         {x.name for x in levers_for(settings)},
@@ -93,6 +95,9 @@ def write_model(
     wanted = Learners("exits" in levers, learns and "student" in levers, bool(allowed))
     seconds = options.minutes and 60 * options.minutes - (monotonic() - began) - STARTING_SECONDS
     effort = plan_effort(backbone, reader, splits, wanted, seconds)
+    parity_error = check_parity(source, checkpoint, backbone, reader, splits.fit)
+    del checkpoint  # the exported graphs do the rest
+
     items = (reader.encode(row.input, row.where) for row in splits.fit)
     backbone = backbone.with_int8(row for item in items for row in item.rows)
     with tempfile.TemporaryFile(dir=folder) as file:  # not in /tmp, which may be memory

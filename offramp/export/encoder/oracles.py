@@ -1,7 +1,7 @@
 """Compares an export's results with those of a pipeline or of sentence-transformers.
 
 Each loads the checkpoint by itself and goes from text to result, so it shares no assumption with
-offramp's own loading. transformers 5 has no pipeline for extractive answers.
+offramp's own loading. transformers 5 has no pipeline for extractive answers or for a choice.
 """
 
 import warnings
@@ -15,7 +15,8 @@ import transformers
 
 from offramp.data.rows import Row
 from offramp.export.encoder import sentence_models
-from offramp.export.encoder.checkpoint import SCORED, EncoderCheckpoint
+from offramp.export.encoder.checkpoint import EncoderCheckpoint
+from offramp.export.encoder.tasks import SCORED
 from offramp.export.probes import COMPUTED_TOKENS, LIMIT
 from offramp.export.sources import from_pretrained
 from offramp.progress import Bar
@@ -33,6 +34,7 @@ from offramp.runtime.tasks.base import trimmed
 from offramp.runtime.tasks.embeddings import Embed
 from offramp.runtime.tasks.entities import Tag
 from offramp.runtime.tasks.images import ClassifyImage
+from offramp.runtime.tasks.labels import Choose
 from offramp.runtime.tasks.zero_shot import ClassifyZeroShot
 
 MOST_DOCUMENTS = 8  # of a query that is compared
@@ -46,10 +48,10 @@ def check_results(
     task: Task,
     items: Sequence[tuple[Row, Item]],
 ) -> None:
-    if isinstance(task, Extract) or (isinstance(task, Tag) and task.marks_ends):
+    if isinstance(task, Extract | Choose) or (isinstance(task, Tag) and task.marks_ends):
         return  # the pipeline does not know such tags either
     items = [
-        (row, item._replace(rows=item.rows[:MOST_DOCUMENTS]) if task.kind is Kind.QUERIES else item)
+        (row, Item(item.rows[:MOST_DOCUMENTS], top_k=1) if task.kind is Kind.QUERIES else item)
         for row, item in items
         if max(len(each.ids) for each in item.rows) <= COMPUTED_TOKENS
         and not (isinstance(task, Tag) and item.rows[1:])  # the pipeline would cut such a text
@@ -66,7 +68,7 @@ def check_results(
             progress.update()
 
 
-def _pairs_of(given: Any) -> list[tuple[str, Any]]:
+def pairs_of(given: Any) -> list[tuple[str, Any]]:
     return [(given.text, x) for x in given.documents] if isinstance(given, Query) else [given]
 
 
@@ -107,7 +109,7 @@ def _oracle(source: str, checkpoint: EncoderCheckpoint, task: Task) -> Agrees:
 
 
 def _as_cross_encoder(predict: Any, task: Task, given: Any, ours: Any, _: Outcome) -> bool:
-    pairs = [(a, b or "") for a, b in _pairs_of(given)[:MOST_DOCUMENTS]]
+    pairs = [(a, b or "") for a, b in pairs_of(given)[:MOST_DOCUMENTS]]
     if task.info.task in SCORED:
         return _close(getattr(ours, "scores", None) or [ours.score], predict(pairs))
     (logits,) = predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True)

@@ -4,6 +4,8 @@ They are read from a loaded `SentenceTransformer` or `CrossEncoder`, since it ha
 several places over time.
 """
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, get_args
 
@@ -12,12 +14,14 @@ from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
 from offramp.export.encoder.stacked import POOLED, Stacked
 from offramp.export.sources import from_pretrained, saved_json
+from offramp.export.templates import Chat
 from offramp.runtime.bundle.schema import Activation, Tokenization, Truncation, Vectors
 from offramp.runtime.errors import OfframpError, look_up
 
 EMBEDDER, CROSS_ENCODER = "SentenceTransformer", "CrossEncoder"
 ACTIVATIONS: dict[str, Activation] = {"Identity": "none", "Sigmoid": "sigmoid"}
 HARMLESS = {"padding", "pad_to_multiple_of", "return_tensors", "return_attention_mask", "verbose"}
+HARMLESS |= {"logits_to_keep"}
 # offramp cuts every text somewhere, also for a model that was saved not to.
 TRUNCATIONS = {True: "longest_first", False: "longest_first", "do_not_truncate": "longest_first"}
 BY_ROLE = ("query_length", "document_length", "query_expansion")
@@ -70,8 +74,7 @@ def _load(kind: Any, source: str) -> Any:
     model = from_pretrained(kind, source, device="cpu", **options).eval()
     if (name := type(first := model[0]).__name__) != "Transformer":
         raise OfframpError(f"{source} begins with the module {name}: not supported")
-    causes = ["a chat template"] * ("message" in first.modality_config)
-    causes += [f"a {name}" for name in BY_ROLE if getattr(first, name) is not None]
+    causes = [f"a {name}" for name in BY_ROLE if getattr(first, name) is not None]
     causes += [
         f"processing_kwargs {name}={value!r}"
         for name, value in _settings(model).items()
@@ -81,6 +84,33 @@ def _load(kind: Any, source: str) -> Any:
     if causes:
         raise OfframpError(f"{source} is a {kind.__name__} with {'; '.join(causes)}: not supported")
     return model
+
+
+def chats(source: str, model: Any, prompts: Sequence[str]) -> dict[str, Chat]:
+    """Gives its chat under each prompt, which is the system message, if it applies a template."""
+    first, pairs = model[0], type(model).__name__ == CROSS_ENCODER
+    if "message" not in first.modality_config:
+        return {}
+    options, formatter = (
+        dict(first.processing_kwargs.get("chat_template", {})),
+        first.input_formatter,
+    )
+    cuts_otherwise = options.keys() & {"max_length", "truncation"}
+    if (
+        not options.pop("restore_suffix", True)
+        or cuts_otherwise
+        or model.tokenizer.truncation_side == "left"
+    ):
+        raise OfframpError(f"{source} cuts its chat template with a long text: not supported")
+    model.tokenizer.sanitize_control_tokens = True  # or a document could end the turn
+
+    def messages(prompt: str, texts: Sequence[str]) -> Any:
+        own = (
+            formatter.pair_to_messages(texts) if pairs else formatter.to_message({"text": texts[0]})
+        )
+        return formatter.prepend_prompt_to_messages([own], prompt)[0] if prompt else own
+
+    return {x: Chat(model.tokenizer, partial(messages, x), options, 1 + pairs) for x in prompts}
 
 
 def stacked(source: str, model: Any, body: Any) -> Stacked:

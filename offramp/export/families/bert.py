@@ -94,6 +94,29 @@ def map_albert(model: Any, m: Mapper) -> EncoderSpec:
     )
 
 
+def map_nomic(model: Any, m: Mapper) -> EncoderSpec:
+    """Maps Nomic's BERT and GTE, which have rotary positions and a gated MLP."""
+    config, body = model.config, model.base_model
+    positions = m.rotary(body)
+
+    def layer(block: Any) -> Layer:
+        a, f = block.self_attn, block.mlp
+        maps = a.q_proj, a.k_proj, a.v_proj, a.o_proj
+        return Layer(
+            attention=m.attention(config.num_attention_heads, *maps, positions=positions),
+            attention_norm=m.norm(block.post_attention_layernorm),
+            mlp=m.mlp(f.gate_proj, config.hidden_act, f.down_proj, f.up_proj),
+            mlp_norm=m.norm(block.post_mlp_layernorm),
+        )
+
+    return m.encoder(
+        model,
+        m.embedding(body.embeddings),
+        map(layer, body.layers),
+        lambda: m.mlp(body.pooler.dense, "tanh", model.classifier),
+    )
+
+
 def bert_layer(
     m: Mapper, config: Any, block: Any, maps: Sequence[Any], norm: Any, **fields: Any
 ) -> Layer:

@@ -1,6 +1,6 @@
 """What all mappers share: the options that they accept, and copying modules into a spec."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -17,6 +17,7 @@ from offramp.graphs.spec import (
     Mlp,
     Modules,
     Norm,
+    Positions,
     Weight,
 )
 from offramp.graphs.weights import WeightStore
@@ -50,6 +51,7 @@ OPTIONS: dict[str, tuple[object, ...]] = {
     "position_embedding_type": ("absolute",),
     "inner_group_num": (1,),
     "quantization_config": (None,),
+    "attn_logit_softcapping": (None,),
 }
 # transformers 4 read `position_embedding_type` in these families and in ALBERT. Version 5 does not,
 # and so runs a checkpoint that sets it otherwise than it was trained.
@@ -57,17 +59,23 @@ _OF_BERT = ("hidden_act", "is_decoder", "add_cross_attention", "position_embeddi
 # The options that each family's code reads. A config may carry others, which change nothing.
 READ: dict[str, tuple[str, ...]] = {
     "albert": ("hidden_act", "inner_group_num", "position_embedding_type"),
+    "bart": (),
     "bert": _OF_BERT,
+    "camembert": _OF_BERT,
     "deberta-v2": ("hidden_act", "pooler_hidden_act", "conv_act"),
     "deit": ("hidden_act", "num_channels"),
     "distilbert": ("activation",),
     "electra": _OF_BERT,
+    "gemma3_text": ("hidden_activation", "attn_logit_softcapping"),
+    **dict.fromkeys(("gte", "llama", "nomic_bert", "qwen2", "qwen3"), ("hidden_act",)),
     "modernbert": ("hidden_activation", "classifier_activation", "classifier_pooling"),
     "mpnet": ("hidden_act",),
     "roberta": _OF_BERT,
     "vit": ("hidden_act", "num_channels"),
     "xlm-roberta": _OF_BERT,
 }
+# Those whose angles do not change with the length of the text.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 def check_options(config: Any) -> None:
@@ -91,8 +99,14 @@ class Mapper:
     """
 
     def __init__(
-        self, store: WeightStore, processor: Any = None, max_length: int = 0, joined: bool = False
+        self,
+        store: WeightStore,
+        processor: Any = None,
+        max_length: int = 0,
+        joined: bool = False,
+        opening: Sequence[int] = (),
     ) -> None:
+        self.opening = opening  # the tokens that every row of a decoder begins with
         self.store, self.processor = store, processor  # of an image model
         self._max_length, self._joined = max_length, joined
         self.readers: dict[Linear, Any] = {}  # a module that has the same input as the map
@@ -100,6 +114,17 @@ class Mapper:
     def longest(self, config: Any) -> int:
         """Returns the number of tokens for which rotary or relative positions are tabulated."""
         return max(self._max_length, int(config.max_position_embeddings))
+
+    def rotary(
+        self, body: Any, kind: str | None = None, first: int = 0, **fields: Any
+    ) -> Positions:
+        """Tabulates the rotary embedding of that `kind` of layer, from the `first` position on."""
+        named, rope = [kind] * bool(kind), body.rotary_emb.rope_type
+        look_up(dict.fromkeys(ROPE_TYPES), rope[kind] if kind else rope, "rope_type")
+        places = torch.arange(first, self._max_length or body.config.max_position_embeddings)
+        angles = body.rotary_emb(torch.zeros(1), places[None], *named)
+        cosines, sines = (self.array(table[0, :, : table.shape[2] // 2]) for table in angles)
+        return Positions(cosines=cosines, sines=sines, **fields)
 
     def array(self, tensor: Any) -> Weight:
         return self.store.add(tensor.detach().numpy())
@@ -122,6 +147,8 @@ class Mapper:
         return list(map(self.affine, module.weight.chunk(count), biases))
 
     def norm(self, module: Any, scale: float = 1.0) -> Norm:
+        if type(module).__name__.startswith("Gemma"):  # it stores each weight less one
+            return Norm(weight=self.array(1 + module.weight), bias=None, epsilon=module.eps)
         weight = self.array(module.weight * scale)
         if not isinstance(module, nn.LayerNorm):
             return Norm(weight=weight, bias=None, epsilon=module.variance_epsilon)
@@ -155,10 +182,12 @@ class Mapper:
     def embedding(
         self, module: Any, padding_id: int | None = None, projection: nn.Linear | None = None
     ) -> InputEmbedding:
-        types = getattr(module, "token_type_embeddings", None)
+        types, positions = (
+            getattr(module, f"{name}_embeddings", None) for name in ("token_type", "position")
+        )
         return InputEmbedding(
             words=self.array(module.word_embeddings.weight),
-            positions=self.array(module.position_embeddings.weight),
+            positions=None if positions is None else self.array(positions.weight),
             types=None if types is None else self.array(types.weight),
             padding_id=padding_id,
             norm=self.norm(module.LayerNorm),

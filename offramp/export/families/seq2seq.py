@@ -5,6 +5,8 @@ from typing import Any
 from offramp.export.families.mapper import Mapper
 from offramp.graphs.spec import (
     Attention,
+    DecoderInput,
+    EncoderSpec,
     GeneratorSpec,
     InputEmbedding,
     Layer,
@@ -55,6 +57,26 @@ def map_t5(model: Any, m: Mapper) -> GeneratorSpec:
 
 
 def map_bart(model: Any, m: Mapper) -> GeneratorSpec:
+    encoder, decoder = _bart_stacks(model, m)
+    bias = m.array(model.final_logits_bias[0]) if hasattr(model, "final_logits_bias") else None
+    vocabulary = Vocabulary(weight=m.array(model.lm_head.weight), bias=bias)
+    return GeneratorSpec(encoder=encoder, decoder=decoder, vocabulary=vocabulary)
+
+
+def map_bart_classifier(model: Any, m: Mapper) -> EncoderSpec:
+    """Both stacks read the input, so their layers form one chain, with exits all along it."""
+    (encoder, decoder), head = _bart_stacks(model, m), model.classification_head
+    start = model.config.decoder_start_token_id
+    return EncoderSpec(
+        embedding=encoder.embedding,
+        layers=encoder.layers + decoder.layers,
+        decoder_input=DecoderInput(embedding=decoder.embedding, start_token=start),
+        classifier=m.mlp(head.dense, "tanh", head.out_proj),
+        pooling="last",
+    )
+
+
+def _bart_stacks(model: Any, m: Mapper) -> tuple[Stack, Stack]:
     """Maps BART, and M2M-100, whose norms come first and whose positions are sines."""
     config, norm_first = model.config, model.config.model_type == "m2m_100"
 
@@ -96,9 +118,4 @@ def map_bart(model: Any, m: Mapper) -> GeneratorSpec:
             final_norm=m.norm(module.layer_norm) if norm_first else None,
         )
 
-    bias = None if norm_first else m.array(model.final_logits_bias[0])
-    return GeneratorSpec(
-        encoder=stack(model.model.encoder),
-        decoder=stack(model.model.decoder),
-        vocabulary=Vocabulary(weight=m.array(model.lm_head.weight), bias=bias),
-    )
+    return stack(model.model.encoder), stack(model.model.decoder)

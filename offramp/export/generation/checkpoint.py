@@ -9,24 +9,20 @@ import transformers
 from pydantic import ValidationError
 
 from offramp.data.rows import Row
-from offramp.export.encoder import sentence_models
-from offramp.export.encoder.checkpoint import LONGEST
 from offramp.export.families import GENERATORS
 from offramp.export.generation.languages import check_languages
-from offramp.export.generation.templates import prompt_of
 from offramp.export.options import ModelOptions
-from offramp.export.pretrained import load_tokenizer, load_weights
-from offramp.progress import say
-from offramp.runtime.bundle.schema import Document, Tokenization
+from offramp.export.pretrained import LONGEST, load_tokenizer, load_weights, needed_length
+from offramp.export.templates import Chat, chat_of
+from offramp.runtime.bundle.schema import Document, Prompt, Tokenization
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.generation.prompts import message
-from offramp.runtime.generation.schema import MOST_BEAMS, Beams, Prompt, Rules, stray_token
+from offramp.runtime.generation.schema import MOST_BEAMS, Beams, Rules, stray_token
 
 D = TypeVar("D", bound=Document)
 
 MAX_NEW_TOKENS = 256
 MAX_LENGTH = 512  # where neither the tokenizer nor the model states a limit
-LONG_CONTEXT = 2048  # past this, the default limit goes by the rows, as it sizes a GPU's caches
 UNSTATED = 10**9  # transformers' stand-in for no limit is far above this
 WINDOWS = ("sliding_window", "attention_chunk_size")
 # Settings of a generation config that offramp does not apply, with their off values. These choose
@@ -67,19 +63,7 @@ class GeneratorCheckpoint:
     max_new_tokens: int
     beams: Beams | None
     settings: Any  # the checkpoint's own generation config, with the `ignored` settings off
-
-
-def check_generates(source: str, config: Any) -> None:
-    """Refuses a model of a generator's family that was saved to do something else."""
-    supported = GENERATORS[config.model_type].architectures
-    only = f"of the {config.model_type} family, offramp exports only {supported[0]}, as a generator"
-    # The modules decide, since Qwen3-Embedding's config names a Qwen3ForCausalLM.
-    if saved := sentence_models.saved_as(source):
-        kind = "a reranker" if saved == sentence_models.CROSS_ENCODER else "an embedding model"
-        raise OfframpError(f"{source} is {kind} made of a {saved}'s modules; {only}")
-    for name in config.architectures or ():
-        if name not in supported:
-            raise OfframpError(f"{source} is a {name}; {only}")
+    chat: Chat | None
 
 
 def load_checkpoint(
@@ -114,12 +98,12 @@ def load_checkpoint(
     if options.max_length is not None and room is not None and options.max_length > room:
         raise OfframpError(f"--max-length must be at most {room}, got {options.max_length}")
     stated = min(room or UNSTATED, int(tokenizer.model_max_length))
-    prompt = prompt_of(source, tokenizer, options)
+    chat, prefix = chat_of(source, tokenizer, options), options.prefix or ""
+    prompt = chat.prompt(source, prefix) if chat else Prompt(prefix=prefix)
     limit = options.max_length or (stated if stated < UNSTATED else MAX_LENGTH)
-    generous = not options.max_length and limit > LONG_CONTEXT
-    if generous and (needed := _needed_length(tokenizer, prompt, rows)) < limit:
-        say(f"Inputs are cut at {needed:,} tokens; --max-length allows up to {limit:,}")
-        limit = needed
+    if not options.max_length:
+        texts = (prompt.opening + message(prompt, row.input) + prompt.closing for row in rows)
+        limit = needed_length(tokenizer, texts, limit)
     if start is None and not (options.max_new_tokens or asked.max_new_tokens):
         _check_total_length(source, asked, limit + most)
     tokenization = Tokenization(
@@ -142,6 +126,7 @@ def load_checkpoint(
         most,
         beams,
         _applied(asked, beams),
+        chat,
     )
 
 
@@ -169,14 +154,6 @@ def _positions(config: Any, options: ModelOptions) -> int | None:
                 )
             positions = window
     return positions
-
-
-def _needed_length(tokenizer: Any, prompt: Prompt, rows: Sequence[Row]) -> int:
-    """A power of two that leaves room for twice the longest of the rows."""
-    texts = (prompt.opening + message(prompt, row.input) + prompt.closing for row in rows)
-    long = [text for text in texts if 2 * len(text.encode()) > LONG_CONTEXT]
-    longest = max((len(tokenizer(text, verbose=False).input_ids) for text in long), default=0)
-    return max(LONG_CONTEXT, 1 << (2 * longest - 1).bit_length())
 
 
 def _search(source: str, asked: Any, given: int | None) -> tuple[Beams | None, tuple[str, ...]]:

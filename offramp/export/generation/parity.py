@@ -13,7 +13,6 @@ from offramp.data.rows import Row
 from offramp.export.encoder.parity import TOKENIZED_ROWS, compare
 from offramp.export.generation.checkpoint import GeneratorCheckpoint
 from offramp.export.generation.forcing import forced
-from offramp.export.generation.templates import chat_ids
 from offramp.export.probes import COMPUTED_TOKENS, LIMIT, probes
 from offramp.progress import Bar
 from offramp.runtime.errors import OfframpError
@@ -67,8 +66,8 @@ def _encode(checkpoint: GeneratorCheckpoint, row: Row, truncated: bool) -> list[
     text = message(prompt, row.input)
     if truncated and (prompt.chat or (prompt.prefix and settings.truncation_side == "left")):
         return None
-    if prompt.chat:
-        return chat_ids(tokenizer, text)
+    if checkpoint.chat:
+        return checkpoint.chat.ids(text)
     tokenizer.truncation_side = settings.truncation_side
     return list(tokenizer(text, truncation=True, max_length=settings.max_length).input_ids)
 

@@ -30,7 +30,8 @@ def predict(g: Layout, x: str, head: ExitHead) -> tuple[str, str]:
     x = g.norm(x, head.norm)
     if head.tokens:
         pooled = read_out(g, g.linear_activation(x, head.tokens, "gelu"), head)
-        state = g.op("Gelu", g.op("Add", pooled, g.linear(g.first_token(x), head.first)))
+        token = g.last_token(x) if head.reads_last else g.first_token(x)
+        state = g.op("Gelu", g.op("Add", pooled, g.linear(token, head.first)))
     else:
         state = g.linear_activation(x, head.first, "gelu", upcast=True)
         if head.neighbours:

@@ -33,12 +33,12 @@ def _pool(g: Layout, x: str, mode: PoolingMode) -> str:
         return mean_pool(g, x)
     if mode == "max":
         return g.max_pool(x)
+    if mode == "lasttoken":
+        return g.last_token(x)
     x, mask = g.pad(x), g.mask()
     if mode == "mean_sqrt_len_tokens":
         return g.op("Div", _sum(g, x, mask), g.op("Sqrt", _sum(g, g.like(x, 1.0), mask)))
     places = g.op("Add", g.columns(), g.like(g.columns(), 1))  # counted from 1
-    if mode == "lasttoken":
-        return _sum(g, x, g.op("Equal", places, g.column(g.lengths())))
     weights = g.column(g.upcast(places))
     return g.op("Div", _sum(g, g.op("Mul", x, weights), mask), _sum(g, weights, mask))
 

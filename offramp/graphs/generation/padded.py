@@ -25,7 +25,12 @@ class PaddedGenerator(GeneratorLayout, PaddedGraph):
         return self.op("Where", self.unsqueeze(self.add_input("live", "bool"), 2), x, previous)
 
     def embed_new(self, spec: InputEmbedding) -> str:
-        return embed(self, spec, "tokens", lambda: self.op("Transpose", self._places()))
+        return embed(
+            self,
+            spec,
+            lambda: self.add_input("tokens"),
+            lambda: self.op("Transpose", self._places()),
+        )
 
     def attend_encoder(self, x: str, spec: Attention) -> str:
         table = spec.positions and spec.positions.head_bias

@@ -7,6 +7,8 @@ from offramp.graphs.builder import Graph, Shape
 from offramp.graphs.ops import activation
 from offramp.graphs.spec import Attention, Linear, Norm, Weight
 
+NOWHERE = 2**30  # a position after every query and every row's end
+
 
 class Layout(Graph, ABC):
     """A graph whose per-token values are packed, [tokens, ...], or padded, [rows, length, ...]."""
@@ -78,6 +80,24 @@ class Layout(Graph, ABC):
         """Converts [rows, length, *trailing] back to this layout."""
         return x
 
+    def share_prefixes(self, x: str, width: int) -> str:
+        """From here to `unshare`, tokens that rows begin with alike may be computed only once."""
+        return x
+
+    def unshare(self, x: str, width: int) -> str:
+        return x
+
+    def key_columns(self, spec: Attention) -> str:
+        """Gives each key's position. Those of the opening lie before 0."""
+        if spec.opening is None:
+            return self.columns()
+        before = [*range(-spec.opening.tokens, 0), *[NOWHERE] * (spec.slots - spec.opening.tokens)]
+        return self.op("Concat", self.constant(before, self.index_dtype), self.columns(), axis=0)
+
+    def key_counts(self, spec: Attention) -> str:
+        lengths = self.lengths()
+        return self.op("Add", lengths, self.like(lengths, spec.slots)) if spec.slots else lengths
+
     def for_each_row(self, x: str) -> str:
         """`x` [1, heads, a, b], ready to be a factor of a product for each row."""
         return x
@@ -113,6 +133,10 @@ class Layout(Graph, ABC):
     @abstractmethod
     def first_token(self, x: str, truncated: bool = False) -> str:
         """Gives each row's first token in fp32. If `truncated`, `x` holds no others."""
+
+    @abstractmethod
+    def last_token(self, x: str) -> str:
+        """Gives each row's last token in fp32."""
 
     @abstractmethod
     def first_two_tokens(self, x: str, norm: Norm | None) -> str:

@@ -16,6 +16,8 @@ class PackedGraph(Layout):
     dtype, index_dtype = "float32", "int64"
     many_tokens = True  # in each run, so a pass over them costs more than a node does
     fuses_bias = True  # an activation's kernel adds the bias, where it can
+    # While prefixes are shared: the token at each of [rows, length], and each token's flat place.
+    _shared: tuple[str, str] | None = None
 
     def shape_of(self, name: str, sizes: Sequence[int]) -> Shape:
         return [
@@ -37,18 +39,57 @@ class PackedGraph(Layout):
 
     def pad(self, x: str) -> str:
         """A row is padded with its own first token, so no value ever crosses between rows."""
+        if self._shared:
+            return self.op("Gather", x, self._shared[0])
         within = self.op("Where", self.mask(), self.columns(), self.constant(0))
         return self.op("Gather", x, self.op("Add", self.column(self._starts()), within))
 
     def unpad(self, x: str, *trailing: int) -> str:
         flat = self.op("Reshape", x, self.constant([-1, *trailing]))
-        return self.op("Gather", flat, self._padded_places())
+        return self.op("Gather", flat, self._shared[1] if self._shared else self._padded_places())
+
+    def share_prefixes(self, x: str, width: int) -> str:
+        """Drops each token whose state, like all before it, is also that of the row above.
+
+        Under a causal mask the two would stay equal. The tokens that are kept lie column by
+        column, so the last one before a dropped token is the one that stands for it.
+        """
+        padded, mask, flat = self.pad(x), self.mask(), self.constant([-1])
+        zero, one = self.constant(0), self.constant(1)
+        numbers = self.op("CumSum", self.op("Sign", self.lengths()), zero, exclusive=1)
+        above = self.op("Max", self.op("Sub", numbers, one), zero)
+        equal = self.cast(self.op("Equal", padded, self.op("Gather", padded, above)), "float32")
+        alike = self.cast(self.op("ReduceMin", equal, self.constant([2]), keepdims=0), "int64")
+        alike = self.op("Mul", alike, self.column(self.op("Sign", numbers)))
+        alike = self.op("Where", self.op("Gather", mask, above), alike, zero)
+        parted = self.op("Sign", self.op("CumSum", self.op("Sub", one, alike), one))
+        by_column = self.op("Transpose", self.op("Where", mask, parted, zero), perm=[1, 0])
+        kept = self.op("Reshape", by_column, flat)
+        counted = self.op("Sub", self.op("CumSum", kept, zero), one)
+        tokens = self.op("Reshape", counted, self.op("Shape", by_column))
+        tokens = self.op("Transpose", tokens, perm=[1, 0])
+        tokens = self.op(
+            "Where", mask, tokens, self.op("Gather", tokens, self.constant([0]), axis=1)
+        )
+        starts = self.op("Mul", numbers, self._longest())
+        places = self.op("Reshape", self.op("Add", self.column(self.columns()), starts), flat)
+        places = self.op("Gather", places, self.op("Reshape", self.op("NonZero", kept), flat))
+        self._shared = tokens, places
+        return self.unpad(padded, width)
+
+    def unshare(self, x: str, width: int) -> str:
+        padded, self._shared = self.pad(x), None
+        return self.unpad(padded, width)
 
     def truncate(self, x: str) -> str:
         return self.op("Gather", x, self._starts())
 
     def first_token(self, x: str, truncated: bool = False) -> str:
         return x if truncated else self.truncate(x)
+
+    def last_token(self, x: str) -> str:
+        ends = self.op("CumSum", self.lengths(), self.constant(0))
+        return self.op("Gather", x, self.op("Sub", ends, self.constant(1)))
 
     def first_two_tokens(self, x: str, norm: Norm | None) -> str:
         x = self.norm(x, norm)
@@ -79,7 +120,8 @@ class PackedGraph(Layout):
         rows = self.op("Shape", self.lengths())
         shape = self.op("Concat", rows, self.constant([1, pools]), axis=0)
         ones = self.op("Expand", self.constant(1.0, "float32"), shape)
-        return self.op("Flatten", self._attend(ones, scores, x, (pools, pools), None, scale=1.0))
+        pooled = self._attend(ones, scores, x, (pools, pools), None, 1.0, self.lengths())
+        return self.op("Flatten", pooled)
 
     def attention(self, query: str, key: str, value: str, spec: Attention, bias: str | None) -> str:
         scale = spec.scale if spec.positions or spec.score_scale else None
@@ -88,7 +130,8 @@ class PackedGraph(Layout):
             queries = self.op("Gather", self.op("Shape", query), self.constant([1]))
             shape = self.op("Concat", self.constant([1, 1]), queries, self.constant([1]), axis=0)
             bias = self.op("Expand", by_key, shape)
-        return self._attend(query, key, value, (spec.num_heads, spec.kv_heads), bias, scale)
+        heads = spec.num_heads, spec.kv_heads
+        return self._attend(query, key, value, heads, bias, scale, self.key_counts(spec))
 
     def first_token_attention(self, query: str, key: str, value: str, spec: Attention) -> str:
         # The query is repeated, since the kernel for a single one rounds differently by padding.
@@ -140,10 +183,11 @@ class PackedGraph(Layout):
         heads: tuple[int, int],
         bias: str | None,
         scale: float | None,
+        key_counts: str,
     ) -> str:
         """A row's result is the same, bit for bit, at any padding."""
         no_cache = ("", "")
-        inputs = query, key, value, bias or "", *no_cache, self.lengths()
+        inputs = query, key, value, bias or "", *no_cache, key_counts
         return self.op(
             "Attention", *inputs, q_num_heads=heads[0], kv_num_heads=heads[1], scale=scale
         )

@@ -68,6 +68,12 @@ class PaddedGraph(Layout):
     def first_token(self, x: str, truncated: bool = False) -> str:
         return self._token(x, 0)
 
+    def last_token(self, x: str) -> str:
+        places = self.op("Add", self.columns(), self.like(self.columns(), 1))
+        is_last = self.unsqueeze(self.op("Equal", places, self.column(self.lengths())), 2)
+        only = self.op("Where", is_last, x := self.upcast(x), self.like(x, 0.0))
+        return self.op("ReduceSum", only, self.constant([1]), keepdims=0)
+
     def first_two_tokens(self, x: str, norm: Norm | None) -> str:
         return self.op("Concat", *(self.norm(self._token(x, i), norm) for i in (0, 1)), axis=1)
 
@@ -115,12 +121,13 @@ class PaddedGraph(Layout):
             )
         if self.fused:
             mask, no_cache = self.like(query, bias) if bias else "", ("", "")
-            inputs = query, key, value, mask, *no_cache, self.cast(self.lengths(), "int64")
+            inputs = query, key, value, mask, *no_cache, self.cast(self.key_counts(spec), "int64")
             return self.op(
                 "Attention", *inputs, q_num_heads=heads, kv_num_heads=heads, scale=spec.scale
             )
         query, key, value = (self.split_heads(x, heads, size) for x in (query, key, value))
-        context = self.attend_heads(query, key, value, spec.scale, self.key_mask(), bias)
+        seen = self.op("Less", self.key_columns(spec), self.column(self.lengths()))
+        context = self.attend_heads(query, key, value, spec.scale, self.unsqueeze(seen, 1, 2), bias)
         return self.merge_heads(context, heads * size)
 
     def embed_patches(self, spec: Linear) -> str:

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from enum import Enum
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -36,6 +38,7 @@ Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
 Activation = Literal["softmax", "sigmoid", "none"]
 Aggregation = Literal["simple", "first", "max", "average"]
 Truncation = Literal["longest_first", "only_first", "only_second"]
+Long = Literal["truncate", "windows", "error"]  # what becomes of a text past the limit
 
 
 class Kind(Enum):
@@ -60,6 +63,26 @@ def optional(default: Any) -> Any:
     return Field(default=default, exclude_if=lambda value: value == default)
 
 
+class Prompt(Document):
+    """The model reads `opening`, the message and `closing`. A pair is two messages."""
+
+    prefix: str = ""  # the message is this, the caller's text and `suffix`
+    chat: bool = False  # `opening` and `closing` are a chat template's, with all special tokens
+    opening: str = ""
+    closing: str = ""
+    strip: bool = False  # the template trims white space from a message
+    # Where a message's control tokens are plain text: the ids that spell out each one.
+    plain_ids: dict[str, tuple[int, ...]] = optional({})
+    suffix: str = optional("")
+    middle: str = optional("")  # between two messages
+    ending: tuple[int, ...] = optional(())  # an encoder's last tokens, which a cut spares
+
+    @cached_property
+    def controls(self) -> re.Pattern[str]:
+        longest_first = sorted(self.plain_ids, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
 class Tokenization(Document):
     file: FileName  # the tokenizer or, for images, their preprocessing
     max_length: int = Field(gt=0, lt=2**31)
@@ -67,6 +90,10 @@ class Tokenization(Document):
     token_types: bool  # False: the original is given zeros, even for a pair
     split_special_tokens: bool
     unknown_id: int | None = optional(None)  # for entities
+    long: Long = optional("truncate")
+    unread_id: int | None = optional(None)  # a decoder's classifier skips it at the end of a row
+    templates: dict[str, Prompt] = optional({})  # by the `prefix`, which each has in its own place
+    computed: tuple[int, ...] = optional(())  # a template's first tokens, which the graphs hold
     # The rest are a cross-encoder's, as sentence-transformers saves them.
     prefix: str = optional("")  # its default prompt, before the first text
     truncation: Truncation = optional("longest_first")

@@ -93,16 +93,18 @@ class Cascade(Generic[K]):
         return unfamiliar
 
     def _past_student(self, student: Student, inputs: list[Pending]) -> list[Pending]:
-        """Answers the inputs that the student is sure of, and gives the others."""
-        logits, confidence = student.run([each.item for each in inputs])
+        """Answers the inputs of whose every row the student is sure, and gives the others."""
+        found, confidence = student.run(self._task, [each.item for each in inputs])
         if ceilings := student.rule.ceilings:
-            rows = [*range(logits.shape[1])] * len(logits)
-            held = self._task.held(logits.reshape(len(rows), -1), rows, ceilings)
-            confidence = np.where(held.reshape(len(logits), -1).any(1), np.nan, confidence)
-        onward = []
-        for pending, own, sure in zip(inputs, logits.tolist(), confidence.tolist(), strict=True):
-            if leaves(sure, student.rule.threshold):
-                self._answer(pending.ticket, pending.item, Outcome(own, pending.outcome.depths))
+            held = self._task.held(found, [row for each in inputs for row in each.rows], ceilings)
+            confidence = np.where(held, np.nan, confidence)
+        sure = [leaves(each, student.rule.threshold) for each in confidence.tolist()]
+        logits, onward, end = found.tolist(), [], 0
+        for pending in inputs:
+            own = slice(end, end := end + len(pending.rows))
+            if all(sure[own]):
+                outcome = Outcome(logits[own], pending.outcome.depths)
+                self._answer(pending.ticket, pending.item, outcome)
             else:
                 onward.append(pending)
         return onward

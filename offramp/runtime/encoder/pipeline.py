@@ -46,11 +46,14 @@ class EncoderPipeline(Pipeline):
 
     def warm_up(self, batch_size: int) -> None:
         """An input's rows share a batch, however many they are."""
-        several = self.task.windows or (self.task.row_groups and not self.info.vectors)
+        task = self.task
+        several = (
+            task.windows or task.long == "windows" or (task.row_groups and not self.info.vectors)
+        )
         self.chain.runner.warm_up(max(batch_size, self.batch_classes[-1] * several))
 
     def probe(self, rows: Sequence[Text], least_rows: int) -> list[list[float]]:
-        items = [self.task.encode(self.task.canary(row)) for row in rows]
+        items = [self.task.cutting().encode(self.task.canary(row)) for row in rows]
         tokens, stages = [item.rows[0] for item in items], []
         size = least_rows if self._probes_alone else len(rows)
         for tier in tiers_of(self.chain, self.task):
@@ -62,7 +65,8 @@ class EncoderPipeline(Pipeline):
             for x in columns
         ]
         if student := self.chain.student:
-            columns += [x.reshape(len(items), -1) for x in student.run(items)]
+            logits, sure = (x.reshape(len(items), -1) for x in student.run(self.task, items))
+            columns += [logits, sure[:, 0]]
         if gate := self.chain.gate:
             columns.append(np.array([gate.strangeness([row]) for row in tokens]))
         return list(np.column_stack(columns).tolist())
@@ -73,7 +77,10 @@ class EncoderPipeline(Pipeline):
 
     def meaning(self) -> dict[str, Any]:
         task, info = self.task, self.info
-        found: dict[str, Any] = task.terms.terms | {"activation": info.activation}
+        found: dict[str, Any] = task.terms.terms | {
+            "activation": info.activation,
+            "long": task.long,
+        }
         if task.aggregates:
             found |= {"labels": sorted(task.labels), "aggregation": info.aggregation}
         elif task.scored:  # in order, since the inference protocol's `scores` have no names

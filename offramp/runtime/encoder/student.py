@@ -10,7 +10,7 @@ from offramp.runtime.backends.engine import Array
 from offramp.runtime.bundle.schema import StudentExit
 from offramp.runtime.encoder.curves import confidences
 from offramp.runtime.encoder.packed import by_length, pack
-from offramp.runtime.tasks import Item
+from offramp.runtime.tasks import Item, Task
 
 MOST_TOKENS = 2_048  # in one run, with padding
 
@@ -21,12 +21,12 @@ class Student:
     def __init__(self, folder: Path, rule: StudentExit) -> None:
         self.rule, self._engine = rule, CpuEngine(folder / rule.graph, 1)
 
-    def run(self, items: Sequence[Item]) -> tuple[Array, Array]:
-        """Gives logits [inputs, rows, outputs] and confidences [inputs].
+    def run(self, task: Task, items: Sequence[Item]) -> tuple[Array, Array]:
+        """Gives logits [rows, outputs] and confidences [rows], for all rows of all inputs.
 
-        It reads only an input's first row. For zero-shot, that gives the logits of all labels.
+        For zero-shot it reads one row of each window, which gives the logits of all its labels.
         """
-        rows = [item.rows[0] for item in items]
+        rows = [row for item in items for row in task.distinct_rows(item)]
         if len(rows) == 1:
             found = self._engine.run(pack(rows))
         else:
@@ -37,4 +37,6 @@ class Student:
         logits, confidence = found["logits"], found["confidence"]
         if self.rule.curves:
             confidence = confidence * confidences(self.rule.curves, logits)
-        return logits.reshape(len(items), len(items[0].rows), -1), confidence
+        if labels := task.terms.labels:
+            return logits.reshape(-1, 1), confidence.repeat(len(labels))
+        return logits, confidence

@@ -4,22 +4,18 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from offramp.runtime.bundle.schema import Tokenization
+from offramp.runtime.bundle.schema import Prompt, Tokenization
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.generation.schema import Prompt
 from offramp.runtime.inputs.excerpts import CHARACTERS_A_TOKEN, encoded, excerpt
 from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.inputs.templates import cleaned, tokens_of
 from offramp.runtime.inputs.tokenizer import Tokens, open_tokenizer, some_text
 
 QUESTION = "question: {} context: {}"  # as T5 was trained on SQuAD
 BYTE = re.compile("<0x[0-9A-F]{2}>")
-MARKERS = re.compile("[\U000f0000\U000f0001]")  # transformers drops these where it sanitizes
 LEAST_SHARED = 2  # tokens that are worth computing once for all prompts
-
-Offsets = tuple[int, int] | None  # a token's characters; None for one that the tokenizer added
 
 
 def message(prompt: Prompt, row: Text) -> str:
@@ -44,8 +40,6 @@ class Prompter:
     ) -> None:
         self._settings, self._prompt, self._embedded = settings, prompt, embedded
         self._tokenizer = tokenizer = open_tokenizer(path, settings)
-        longest_first = sorted(prompt.plain_ids, key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         # SentencePiece drops the space of the first token that it decodes, so another goes before.
         marks_spaces = tokenizer.decoder and tokenizer.decoder.decode(["a", "\u2581b"]) == "a b"
         continues = decoder_only and not prompt.chat and marks_spaces
@@ -79,14 +73,12 @@ class Prompter:
     def _encode(self, row: Text, where: str) -> Tokens:
         prompt, limit = self._prompt, self._settings.max_length
         from_end = self._settings.truncation_side == "left"
-        text = message(prompt, row)
-        text = MARKERS.sub("", text) if prompt.plain_ids else text
-        text = text.strip() if prompt.strip else text
+        text = cleaned(prompt, message(prompt, row))
         if len(text) > 2 * CHARACTERS_A_TOKEN * limit:
             prefix, own = text[: len(prompt.prefix)], text[len(prompt.prefix) :]
             _, start, stop, _ = excerpt(self._tokenizer, own, limit + 1, from_end)
             text = prefix + own[start:stop]
-        ids, spans = self._tokens(text, where)
+        ids, spans = tokens_of(self._tokenizer, prompt, [text], where)
         if not ids:
             raise OfframpError(f"{where} has no tokens, and this model needs one to start from")
         if (excess := len(ids) - limit) <= 0:
@@ -99,24 +91,6 @@ class Prompter:
             )
         cut = set(places[:excess] if from_end else places[-excess:])
         return Tokens([token for i, token in enumerate(ids) if i not in cut], [], truncated=True)
-
-    def _tokens(self, message: str, where: str) -> tuple[list[int], list[Offsets]]:
-        """With `plain_ids`, the message's control tokens are spelled out as plain text."""
-        prompt, before = self._prompt, len(self._prompt.opening)
-        text, controls = prompt.opening + message + prompt.closing, self._control.finditer(message)
-        found = [(x.start() + before, x.end() + before) for x in controls]
-        stops = [start for start, _ in found] + [len(text)]
-        # A chat template writes its own special tokens.
-        encoding = encoded(self._tokenizer, text[: stops[0]], special=not prompt.chat)
-        owned = zip(encoding.offsets, encoding.sequence_ids, strict=True)
-        ids, spans = encoding.ids, [None if owner is None else span for span, owner in owned]
-        for (start, end), stop in zip(found, stops[1:], strict=True):
-            if not (plain := prompt.plain_ids[control := text[start:end]]):
-                raise OfframpError(f"{where}: the tokenizer cannot read {control!r} as plain text")
-            after, offsets = within_a_text(self._tokenizer, text[end:stop])
-            ids += [*plain, *after]
-            spans += [(start, end)] * len(plain) + [(end + a, end + b) for a, b in offsets]
-        return ids, spans
 
     def decode(self, ids: Sequence[int]) -> str:
         text = str(self._tokenizer.decode([*self._lead, *ids], skip_special_tokens=True))
@@ -148,13 +122,3 @@ def _is_within(span: tuple[int, int], first: int, last: int) -> bool:
     """A tokenizer that trims offsets, as BART's does, gives a lone space an empty span."""
     start, end = span
     return (end > first or first == 0) and (start < last or end == last)
-
-
-def within_a_text(tokenizer: Tokenizer, piece: str) -> tuple[list[int], list[tuple[int, int]]]:
-    """Tokenizes a piece as after a line break, where SentencePiece puts no space before it."""
-    newline, encoding = encoded(tokenizer, "\n").ids, encoded(tokenizer, "\n" + piece)
-    if piece and encoding.ids[: len(newline)] == newline:
-        offsets = [(start - 1, end - 1) for start, end in encoding.offsets[len(newline) :]]
-        return encoding.ids[len(newline) :], offsets
-    encoding = encoded(tokenizer, piece)
-    return encoding.ids, encoding.offsets

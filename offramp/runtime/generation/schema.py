@@ -16,6 +16,7 @@ from offramp.runtime.bundle.schema import (
     Kind,
     Large,
     MostRows,
+    Prompt,
     Small,
     Stage,
     Tokenization,
@@ -70,18 +71,6 @@ def stray_token(rules: Rules, start: int | None, size: int) -> str | None:
             if token is not None and not 0 <= token < size:
                 return f"{name} has the token {token}, and the vocabulary has {size:,}"
     return None
-
-
-class Prompt(Document):
-    """The model reads `opening`, `prefix`, the caller's text and `closing`."""
-
-    prefix: str = ""
-    chat: bool = False  # `opening` and `closing` are the chat template around one user message
-    opening: str = ""
-    closing: str = ""
-    strip: bool = False  # the template trims white space from the message
-    # Where the tokenizer has `sanitize_control_tokens`: the ids that spell out each control token.
-    plain_ids: dict[str, tuple[int, ...]] = optional({})
 
 
 class Beams(Document):

@@ -1,9 +1,10 @@
 """Turns texts into token ids, as transformers does for the checkpoint."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import tokenizers
 
@@ -12,6 +13,7 @@ from offramp.runtime.bundle.schema import Tokenization
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.inputs.excerpts import GROWTH, Excerpt, encoded, excerpt
 from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.inputs.windows import windowed
 
 GREY = 128  # the pixel value that a graph gets as 0
 
@@ -111,13 +113,23 @@ class Tokenizer:
         if settings.max_length <= self.single.specials:
             raise OfframpError(f"a limit of {settings.max_length} tokens leaves no room for a text")
 
+    def with_prefix(self, prefix: str) -> Self:
+        """Gives one that reads each text with another of the model's prompts."""
+        other = copy(self)
+        other._settings = self._settings.model_copy(update={"prefix": prefix})
+        return other
+
+    def second_texts(self, row: Text) -> list[str]:
+        """transformers' pipelines read a pair with an empty second text as a single text."""
+        paired = row.text_pair or (row.text_pair is not None and self._settings.empty_pairs)
+        return [row.text_pair or ""] if paired else []
+
     def encode(self, row: Text, where: str = "an input") -> Tokens:
-        # transformers' pipelines read a pair with an empty second text as a single text.
-        if row.text_pair or (row.text_pair is not None and self._settings.empty_pairs):
-            return next(self.pairs(row.text, [row.text_pair], where))
+        if row.text_pair is not None and (others := self.second_texts(row)):
+            return next(self.pairs(row.text, others, where))
         room = self._settings.max_length - self.single.specials
         found = self._lazy(self._settings.prefix + row.text, room)
-        return with_tokens(self.single.filled([found.kept(room)], len(found.ids) > room), where)
+        return self._read(self.single.filled([found.kept(room)], len(found.ids) > room), where)
 
     def pairs(self, text: str, others: Sequence[str], where: str) -> Iterator[Tokens]:
         """`text` with each of `others`. It is tokenized once for all of them."""
@@ -130,7 +142,29 @@ class Tokenizer:
                 ids = first.kept(share), second.kept(room - share)
             else:
                 ids = first.ids, second.ids
-            yield with_tokens(self.pair.filled(ids, cut), where)
+            yield self._read(self.pair.filled(ids, cut), where)
+
+    def windows(self, text: str, others: Sequence[str], where: str) -> list[Tokens]:
+        """Reads a long text, or the longer of a pair, in windows. Each has a row for each other.
+
+        A pair's shorter text is cut only if it would take over half of the room.
+        """
+        settings, template = self._settings, self.pair if others else self.single
+        first, *seconds = (self.whole(x).ids for x in (settings.prefix + text, *others))
+        room, tokens = settings.max_length - template.specials, settings.max_length
+        longest, strategy = max(map(len, seconds), default=0), settings.truncation
+        in_first = {"only_first": True, "only_second": not others}.get(
+            strategy, len(first) >= longest
+        )
+        beside = longest if in_first else len(first)
+        kept = min(beside, room // 2 if strategy == "longest_first" else room - 1)
+        if in_first:
+            lead = min(len(self.whole(settings.prefix.rstrip())), (room - kept) // 2)
+            parts = windowed(first, lead, room - kept, tokens * max(len(others), 1), where)
+            rows = [[part, second[:kept]] for part in parts for second in seconds or [[]]]
+        else:
+            rows = [[first[:kept], x] for x in windowed(seconds[0], 0, room - kept, tokens, where)]
+        return [self._read(template.filled(each, kept < beside), where) for each in rows]
 
     def first_ids(self, text: str, count: int) -> list[int]:
         return _Lazy(self._tokenizer, text, count, False).kept(count)
@@ -144,6 +178,12 @@ class Tokenizer:
     def joined(self, pieces: list[str]) -> str:
         decoder = self._tokenizer.decoder
         return str(decoder.decode(pieces)) if decoder else " ".join(pieces)
+
+    def _read(self, row: Tokens, where: str) -> Tokens:
+        """Drops the last tokens that a decoder's classifier skips. They change no earlier one."""
+        while len(row.ids) > 1 and row.ids[-1] == self._settings.unread_id:
+            del row.ids[-1], row.types[-1]
+        return with_tokens(row, where)
 
     def _lazy(self, text: str, room: int) -> _Lazy:
         return _Lazy(self._tokenizer, text, room, self._settings.truncation_side == "left")

@@ -211,6 +211,7 @@ LOSSES = {
     "classification": _LABEL,
     "image-classification": _LABEL,
     "zero-shot": _LABEL,
+    "choice": _LABEL,
     "multi-label": Loss(
         "label_set", "gives another set of labels than the original model", differences.other_labels
     ),

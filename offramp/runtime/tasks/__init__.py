@@ -5,7 +5,7 @@ from offramp.runtime.tasks.base import Item, Result, Task, scores_of
 from offramp.runtime.tasks.embeddings import Embed
 from offramp.runtime.tasks.entities import Tag
 from offramp.runtime.tasks.images import ClassifyImage
-from offramp.runtime.tasks.labels import Classify, ClassifyMany, Regress
+from offramp.runtime.tasks.labels import Choose, Classify, ClassifyMany, Regress
 from offramp.runtime.tasks.ranking import Rank
 from offramp.runtime.tasks.zero_shot import ClassifyZeroShot
 
@@ -17,6 +17,7 @@ TASKS: dict[str, type[Task]] = {
     "regression": Regress,
     "reranking": Rank,
     "zero-shot": ClassifyZeroShot,
+    "choice": Choose,
     "embedding": Embed,
     "token-classification": Tag,
     "question-answering": Extract,

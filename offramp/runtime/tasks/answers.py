@@ -11,9 +11,9 @@ import tokenizers
 from offramp.runtime.backends.engine import Array
 from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.inputs.windows import overlap, windows_of
 from offramp.runtime.tasks.base import OF_SCORES, Item, Task, scores_of, trimmed
 from offramp.runtime.tasks.labels import Score
-from offramp.runtime.tasks.windows import overlap, windows_of
 
 WINDOW = 384  # tokens
 LONGEST_ANSWER = 15  # tokens

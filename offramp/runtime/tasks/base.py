@@ -3,17 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
 from offramp.runtime.backends.engine import Array
 from offramp.runtime.bundle.schema import NO_TERMS, Activation, Kind, ModelInfo, Terms
-from offramp.runtime.errors import OfframpError
+from offramp.runtime.errors import OfframpError, TooLargeError
 from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.inputs.templates import TemplatedTokenizer
 from offramp.runtime.inputs.tokenizer import Tokenizer, Tokens
 
 Objective = Literal["softmax", "sigmoid", "regression", "ranking", "span", "embedding"]
@@ -68,8 +70,8 @@ class Task(ABC):
     scored: ClassVar[bool] = False  # one row gives each class a score, which a promise may be about
     has_scores: ClassVar[bool] = False  # its results have some, which `--margin` is about
     exits: ClassVar[bool] = True  # a head can foresee its answer
-    has_student: ClassVar[bool] = False  # so can a student, from the tokens of its first row
-    windows: ClassVar[bool] = False  # a long input is read in windows, and not cut
+    has_student: ClassVar[bool] = False  # so can a student, from the tokens of its `distinct_rows`
+    windows: ClassVar[bool] = False  # a long input is always read in windows
     aggregates: ClassVar[bool] = False  # it joins tokens into entities
     # An input may have several rows, and whether one leaves depends on the others: see `leaving`.
     row_groups: ClassVar[bool] = False
@@ -78,20 +80,43 @@ class Task(ABC):
         self, info: ModelInfo, path: Path, top_k: int | None = None, terms: Terms = NO_TERMS
     ) -> None:
         self.info, self.top_k, self.terms = info, top_k, terms
+        self.long = info.tokenization.long
         self.open(path)
 
     def open(self, path: Path) -> None:
-        self.tokenizer = Tokenizer(path, self.info.tokenization)
+        settings = self.info.tokenization
+        self.tokenizer = (TemplatedTokenizer if settings.templates else Tokenizer)(path, settings)
+
+    def cutting(self) -> Self:
+        """Gives the same task, but with the original's cut for a long text."""
+        other = copy(self)
+        other.long = "truncate"
+        return other
 
     def encode(self, given: Any, where: str = "an input") -> Item:
-        return Item([self.tokenizer.encode(given, where)])
+        return Item(self.rows_of(self.tokenizer, given, where))
+
+    def rows_of(self, tokenizer: Tokenizer, given: Text, where: str) -> list[Tokens]:
+        row = tokenizer.encode(given, where)
+        if row.truncated and self.reads_on(where):
+            return tokenizer.windows(given.text, tokenizer.second_texts(given), where)
+        return [row]
+
+    def reads_on(self, where: str) -> bool:
+        """Says whether a text that is past the limit gets windows, or refuses it."""
+        if self.long == "error":
+            raise TooLargeError(
+                f"{where} is past the limit of {self.info.tokenization.max_length:,} tokens, and "
+                "--long error refuses such a text"
+            )
+        return self.long == "windows"
 
     def encode_for_test(self, given: Any, where: str) -> Item:
         """Encodes an input with a row for every way in which the promise lets it be asked."""
         return self.encode(given, where)
 
     def distinct_rows(self, item: Item) -> Sequence[Tokens]:
-        """Gives rows that together hold all of an input's own text, for the gate to read."""
+        """Gives rows that together hold an input's own text, for the gate and the student."""
         return item.rows
 
     def texts(self, given: Any) -> list[tuple[str, str | None]]:

@@ -1,8 +1,9 @@
 """One vector for a text, as sentence-transformers' `encode` gives it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from offramp.runtime.backends.engine import Array
 from offramp.runtime.bundle.schema import Kind, Vectors
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.inputs.parsing import Text
+from offramp.runtime.inputs.tokenizer import Tokenizer
 from offramp.runtime.tasks.base import OF_RESULTS, Item, Result, Task
 
 
@@ -56,23 +58,41 @@ class Embed(Task):
                 f"{where}: this model has no prompt {name!r}; it has {', '.join(prompts) or 'none'}"
             )
         prompt = self.vectors.default_prompt if name is None else prompts[name]
-        return Item([self.tokenizer.encode(Text(prompt + given.text), where)])
+        return self._encoded(given, [prompt], where)
 
     def encode_for_test(self, given: Text, where: str) -> Item:
-        return Item([self.tokenizer.encode(Text(*each), where) for each in self.texts(given)])
+        return self._encoded(given, self.readers, where)
+
+    @cached_property
+    def readers(self) -> dict[str, Tokenizer]:
+        """A tokenizer for the text of each prompt, the default one first."""
+        prompts = self.vectors.default_prompt, *self.vectors.prompts.values()
+        return {prompt: self.tokenizer.with_prefix(prompt) for prompt in prompts}
+
+    def _encoded(self, given: Text, prompts: Iterable[str], where: str) -> Item:
+        """Its `details` are the number of windows under each prompt."""
+        found = [self.rows_of(self.readers[each], Text(given.text), where) for each in prompts]
+        return Item([row for rows in found for row in rows], list(map(len, found)))
 
     def texts(self, given: Text) -> list[tuple[str, str | None]]:
-        prompts = dict.fromkeys([self.vectors.default_prompt, *self.vectors.prompts.values()])
-        return [(prompt + given.text, None) for prompt in prompts]
+        return [(prompt + given.text, None) for prompt in self.readers]
 
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Embedding:
+        starts = list(accumulate(item.details, initial=0))
+        first, *others = (self._joined(logits[a:b]) for a, b in pairwise(starts))
         return Embedding(
-            embedding=tuple(logits[0]),
-            tokens=len(item.rows[0].ids),
-            others=tuple(logits[1:]),
+            embedding=tuple(first),
+            tokens=sum(len(row.ids) for row in item.rows[: starts[1]]),
+            others=tuple(others),
             exit_layer=depths[0],
             truncated=item.truncated,
         )
+
+    def _joined(self, windows: Sequence[Any]) -> Any:
+        if len(windows) == 1:
+            return windows[0]
+        mean = np.asarray(np.mean(windows, 0), np.float32)
+        return (unit(mean) if self.vectors.normalized else mean).tolist()
 
     def probed(self, logits: Array) -> Array:
         """A unit vector's numbers are so small that they would hide another int8 arithmetic."""

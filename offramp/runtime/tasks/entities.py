@@ -17,6 +17,7 @@ from offramp.runtime.backends.engine import Array
 from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.inputs.parsing import Text
 from offramp.runtime.inputs.tokenizer import with_tokens
+from offramp.runtime.inputs.windows import windows_of
 from offramp.runtime.tasks.base import (
     OF_RESULTS,
     Item,
@@ -27,7 +28,6 @@ from offramp.runtime.tasks.base import (
     scores_of,
     trimmed,
 )
-from offramp.runtime.tasks.windows import windows_of
 
 OUTSIDE = "O"
 # Begin, single and unit; and end, last, single and unit.

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from offramp.runtime.backends.engine import Array
-from offramp.runtime.bundle.schema import NO_TERMS, Activation, ModelInfo, Terms
+from offramp.runtime.bundle.schema import NO_TERMS, Activation, Kind, ModelInfo, Terms
 from offramp.runtime.encoder.curves import log_odds, logit
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.tasks.base import (
@@ -70,8 +70,22 @@ class Regress(Task):
     labelled = has_scores = has_student = True
 
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Score:
-        scores = _scores(logits[0], self.info.activation)
-        return self._of(scores, exit_layer=depths[0], truncated=item.rows[0].truncated)
+        scores = _scores(self._joined(logits), self.info.activation)
+        return self._of(scores, exit_layer=max(depths), truncated=item.rows[0].truncated)
+
+    def _joined(self, windows: Sequence[Any]) -> Any:
+        """Gives the logits of each label's highest score in a set, and else of the mean scores."""
+        if len(windows) == 1:
+            return windows[0]
+        logits, activation = np.array(windows, np.float64), self.info.activation
+        if self.objective == "sigmoid":
+            return logits.max(0).tolist()
+        if activation == "none":
+            return logits.mean(0).tolist()
+        if activation == "softmax":
+            return np.logaddexp.reduce(log_softmax(logits)).tolist()
+        above, below = (np.logaddexp.reduce(-np.logaddexp(0, x)) for x in (-logits, logits))
+        return (above - below).tolist()
 
     def _of(self, scores: list[float], **common: Any) -> Score:
         return Score(score=scores[0], **common)
@@ -127,8 +141,9 @@ class Classify(Regress):
         return log_softmax(found) if self.one_label else found
 
     def gap(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> float:
-        if not math.isfinite(sum(row := logits[0])):
+        if not math.isfinite(sum(map(sum, logits))):
             return math.nan
+        row = self._joined(logits)
         if not self.thresholds:
             first, second = heapq.nlargest(2, row)
             return float(first - second)
@@ -145,6 +160,12 @@ class Classify(Regress):
             return Classification(**common)
         above = (labels[output] for output, x in self.thresholds.items() if scores[output] > x)
         return MultiLabel(labels=tuple(dict.fromkeys(above)), **common)
+
+
+class Choose(Classify):
+    """A chat model under a prompt. Its logits are those of the labels' first tokens."""
+
+    kind = Kind.TEXTS
 
 
 class ClassifyMany(Classify):

@@ -10,6 +10,7 @@ import numpy as np
 from offramp.runtime.backends.engine import Array
 from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.inputs.parsing import Query, Text
+from offramp.runtime.inputs.tokenizer import Tokens
 from offramp.runtime.tasks.base import FLAGS, Item, Result, Task, scores_of
 
 NAMED = 20  # documents in a message
@@ -134,15 +135,28 @@ class Rank(Compete):
     outputs = OF_RANKINGS
 
     def encode(self, given: Query, where: str = "an input") -> Item:
-        rows = list(self.tokenizer.pairs(given.text, given.documents, where))
+        """Its `details` are the document that each row is of."""
+        rows, documents = list[Tokens](), list[int]()
+        for number, row in enumerate(self.tokenizer.pairs(given.text, given.documents, where)):
+            own = [row]
+            if row.truncated and self.reads_on(f"{where}, with document {number},"):
+                own = self.tokenizer.windows(given.text, [given.documents[number]], where)
+            rows += own
+            documents += [number] * len(own)
         # The exits run as they were certified. A query's own `top_k` only cuts its result.
-        return Item(rows, top_k=self.top_k or len(rows))
+        return Item(rows, documents, self.top_k or len(rows))
 
     def texts(self, given: Query) -> list[tuple[str, str | None]]:
         return [(self.info.tokenization.prefix + given.text, each) for each in given.documents]
 
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> Ranking:
-        raw = [float(each[0]) for each in logits]
+        """A document counts as its best window."""
+        raw, rows = [float(each[0]) for each in logits], item.rows
+        if item.details and item.details[-1] + 1 < len(rows):
+            best = {item.details[row]: row for row in reversed(order_of(raw, depths))}
+            chosen = [best[document] for document in sorted(best)]
+            raw, depths = [raw[row] for row in chosen], [depths[row] for row in chosen]
+            rows = [rows[row] for row in chosen]
         return Ranking(
             order=order_of(raw, depths),
             scores=tuple(scores_of(np.array(raw, np.float32), self.info.activation).tolist()),
@@ -150,7 +164,7 @@ class Rank(Compete):
             logits=tuple(raw),
             exit_layer=max(depths, default=0),
             truncated=item.truncated,
-            truncated_documents=tuple(row.truncated for row in item.rows),
+            truncated_documents=tuple(row.truncated for row in rows),
         )
 
     def canary(self, text: Text) -> Query:

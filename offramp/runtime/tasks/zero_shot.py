@@ -29,16 +29,20 @@ class ZeroShot(Classification):
     unprinted = ()
 
 
-def check_terms(labels: Sequence[object], hypothesis: object) -> None:
+def check_label_list(labels: Sequence[object], task: str) -> None:
     if not all(isinstance(label, str) and label.strip() for label in labels):
         raise OfframpError("a label must be a text that is not empty")
     if not 2 <= len(labels) <= MOST_LABELS:
         raise OfframpError(
-            f"zero-shot needs from 2 to {MOST_LABELS:,} labels, and has {len(labels):,}; give "
+            f"{task} needs from 2 to {MOST_LABELS:,} labels, and has {len(labels):,}; give "
             "--label once for each"
         )
     if twice := [label for label in labels if labels.count(label) > 1]:
         raise OfframpError(f"the label {twice[0]!r} is given twice")
+
+
+def check_terms(labels: Sequence[object], hypothesis: object) -> None:
+    check_label_list(labels, "zero-shot")
     around = hypothesis.split("{}") if isinstance(hypothesis, str) else []
     if len(around) != 2 or set("{}") & set("".join(around)):
         raise OfframpError(
@@ -68,10 +72,14 @@ class ClassifyZeroShot(Compete):
         return self.terms.labels
 
     def encode(self, given: Text, where: str = "an input") -> Item:
-        return Item(list(self.tokenizer.pairs(given.text, self._hypotheses, where)), top_k=1)
+        """The rows lie window by window, with one for each label."""
+        rows = list(self.tokenizer.pairs(given.text, self._hypotheses, where))
+        if any(row.truncated for row in rows) and self.reads_on(where):
+            rows = self.tokenizer.windows(given.text, self._hypotheses, where)
+        return Item(rows, top_k=1)
 
     def distinct_rows(self, item: Item) -> Sequence[Tokens]:
-        return item.rows[:1]
+        return item.rows[:: len(self.labels)]
 
     def texts(self, given: Text) -> list[tuple[str, str | None]]:
         return [(given.text, each) for each in self._hypotheses]
@@ -79,23 +87,28 @@ class ClassifyZeroShot(Compete):
     def log_scores(self, logits: Sequence[Any] | Array, rows: Sequence[int]) -> Array:
         """A row speaks for its own label alone, by its logit of entailment."""
         found = np.full((len(rows), len(self.labels)), -np.inf)
-        found[np.arange(len(rows)), rows] = np.ravel(logits)
+        found[np.arange(len(rows)), np.mod(rows, len(self.labels))] = np.ravel(logits)
         return found
 
     def nearness(self, logits: Sequence[Any]) -> Array:
-        return super().nearness(list(log_softmax(np.ravel(logits))))
+        return super().nearness(
+            list(log_softmax(np.reshape(logits, (-1, len(self.labels)))).ravel())
+        )
 
     def canary(self, text: Text) -> Text:
         return text
 
     def result(self, item: Item, logits: Sequence[Any], depths: Sequence[int]) -> ZeroShot:
-        """No label that left early scores above one that went on."""
-        raw = [float(each[0]) for each in logits]
-        order = order_of(raw, depths)
-        scores = scores_of(np.array(falling(raw, order)), "softmax").tolist()
+        """In a window, no label that left early scores above one that went on."""
+        raw, count, windows = [float(each[0]) for each in logits], len(self.labels), []
+        for at in range(0, len(raw), count):
+            order = order_of(own := raw[at : at + count], depths[at : at + count])
+            windows.append(falling(own, order))
+        scores = scores_of(np.array(windows), "softmax").mean(0).tolist()
+        best = order[0] if len(windows) == 1 else scores.index(max(scores))
         return ZeroShot(
-            label=self.labels[order[0]],
-            score=scores[order[0]],
+            label=self.labels[best],
+            score=scores[best],
             scores=dict(zip(self.labels, scores, strict=True)),
             exit_layer=max(depths),
             truncated=item.truncated,

@@ -11,6 +11,7 @@ from offramp.data.rows import Row
 from offramp.export.encoder.backbone import write_backbone
 from offramp.export.encoder.checkpoint import load_checkpoint, load_config
 from offramp.export.encoder.parity import check_parity
+from offramp.export.options import ModelOptions
 from offramp.runtime.inputs.parsing import Text
 from offramp.runtime.inputs.tokenizer import Tokenizer
 from offramp.runtime.tasks import TASKS
@@ -27,7 +28,7 @@ AWKWARD = ["", "  Two  spaces ", "Naïve CAFÉ, 東京 🙂\n", "a <pad> b [SEP]
     "source", [SST2, "cross-encoder/ms-marco-MiniLM-L6-v2", "cross-encoder/stsb-roberta-base"]
 )
 def test_graphs_and_tokens_match(tmp_path, source):
-    checkpoint = load_checkpoint(source, load_config(source), None, None, pairs=True)
+    checkpoint = load_checkpoint(source, load_config(source), ModelOptions(), pairs=True)
     (tmp_path / "tokenizer.json").write_text(
         checkpoint.tokenizer.backend_tokenizer.to_str(), "utf-8"
     )
@@ -45,7 +46,9 @@ def test_sentencepiece_tokenizers_match(tmp_path, name):
     theirs.save_pretrained(tmp_path)
     family = "albert" if "albert" in name else "xlm-roberta"
     tiny.model(family, vocab_size=len(theirs)).save_pretrained(tmp_path)
-    checkpoint = load_checkpoint(str(tmp_path), load_config(str(tmp_path)), None, None, pairs=True)
+    checkpoint = load_checkpoint(
+        str(tmp_path), load_config(str(tmp_path)), ModelOptions(), pairs=True
+    )
     (tmp_path / "ours.json").write_text(checkpoint.tokenizer.backend_tokenizer.to_str(), "utf-8")
     ours = Tokenizer(tmp_path / "ours.json", checkpoint.tokenization)
     for text in AWKWARD + REVIEWS[:20]:

@@ -106,7 +106,7 @@ def test_a_call_of_many_prompts_is_a_large_one(translator, monkeypatch):
 
 
 def test_a_context_with_too_many_windows_is_refused_before_they_are_built(monkeypatch):
-    monkeypatch.setattr("offramp.runtime.tasks.windows.MAX_TOKENS", 1_000)
+    monkeypatch.setattr("offramp.runtime.inputs.windows.MAX_TOKENS", 1_000)
     with pytest.raises(TooLargeError, match="windows of"):
         offramp.load(FORMATS / "3-answers" / "bundle").predict([("kan", LONG)])
 

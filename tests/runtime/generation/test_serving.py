@@ -14,10 +14,9 @@ from tokenizers import Tokenizer, decoders, models
 import offramp
 from offramp import OfframpError, OfframpWarning
 from offramp.runtime.backends import cpu
-from offramp.runtime.bundle.schema import Tokenization
+from offramp.runtime.bundle.schema import Prompt, Tokenization
 from offramp.runtime.errors import printable
 from offramp.runtime.generation.prompts import Prompter
-from offramp.runtime.generation.schema import Prompt
 from tests import tiny, tiny_generators
 from tests.test_project import NOT_IN_BASE, WITHOUT
 

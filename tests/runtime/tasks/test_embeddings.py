@@ -15,6 +15,7 @@ from offramp.evaluate.quality import of_vectors
 from offramp.export.encoder.backbone import write_backbone
 from offramp.export.encoder.checkpoint import load_checkpoint, load_config
 from offramp.export.encoder.pruning.twin import Packing, Twin
+from offramp.export.options import ModelOptions
 from offramp.graphs.lowerings import encoder_graphs
 from offramp.runtime.backends.gpu.encoder import padded
 from offramp.runtime.bundle.files import open_bundle
@@ -29,7 +30,7 @@ MODES = list(modules.Pooling.POOLING_MODES)
 
 
 def loaded(source, task=None):
-    return load_checkpoint(str(source), load_config(str(source)), task, None, False)
+    return load_checkpoint(str(source), load_config(str(source)), ModelOptions(task), False)
 
 
 def every_step():

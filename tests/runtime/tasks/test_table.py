@@ -8,32 +8,35 @@ import pytest
 from offramp import OfframpError
 from offramp.export.encoder.backbone import write_backbone
 from offramp.export.encoder.checkpoint import load_checkpoint, load_config
-from offramp.export.families import FAMILIES, FOR_IMAGES, GENERATORS
+from offramp.export.encoder.tasks import families_for
+from offramp.export.families import FOR_IMAGES
+from offramp.export.options import ModelOptions
 from offramp.graphs.lowerings import encoder_graphs
 from offramp.runtime.backends.table import BACKENDS
 from offramp.runtime.tasks import TASKS
-from tests import ROOT, tiny_sentences, tiny_tasks
+from tests import ROOT, tiny, tiny_sentences, tiny_tasks
 
 PAGE = (ROOT / "docs/tasks.md").read_text("utf-8")
 ROWS = [
     [re.findall(r"`(.+?)`", cell) for cell in line.split("|")[1:-1]]
     for line in PAGE.split("## What is supported")[1].split("\n\n")[1].splitlines()[2:]
 ]
-LISTED = {family: (tasks, backends) for families, tasks, backends in ROWS for family in families}
+LISTED = {
+    x: (tasks, on) for families, tasks, on in ROWS for x in families if tasks != ["generation"]
+}
 
 
 def test_it_names_everything():
-    assert LISTED.keys() == FAMILIES.keys() | GENERATORS.keys()
-    assert {task for _, tasks, _ in ROWS for task in tasks} == {*TASKS, "generation"}
+    for task in (*TASKS, "generation"):
+        assert {x for own, tasks, _ in ROWS if task in tasks for x in own} == {*families_for(task)}
     for _, tasks, backends in ROWS:
         assert backends == [n for n, x in BACKENDS.items() if x.tried(tasks[0])]
-    assert all(LISTED[family][0] == ["generation"] for family in GENERATORS)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *FOR_IMAGES])
 def test_a_family_has_graphs_for_exactly_its_tasks(family, tmp_path):
     tasks, backends = LISTED[family]
-    for task in TASKS:
+    for task in sorted(TASKS.keys() - {"choice"}):
         folder, options = tmp_path / task, {"num_hidden_layers": 1}
         if family in FOR_IMAGES:
             tiny_tasks.checkpoint(folder, "image-classification", family, **options)
@@ -45,7 +48,7 @@ def test_a_family_has_graphs_for_exactly_its_tasks(family, tmp_path):
             head = task if task in tiny_tasks.TEXT else "reranking"
             labels = {"num_labels": 3} if task in ("classification", "multi-label") else {}
             tiny_tasks.checkpoint(folder, head, family, **options | labels)
-        asked = str(folder), load_config(str(folder)), task, None, False
+        asked = str(folder), load_config(str(folder)), ModelOptions(task), False
         if task not in tasks:
             with pytest.raises(OfframpError, match="does not fit"):
                 load_checkpoint(*asked)

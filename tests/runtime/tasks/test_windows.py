@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import offramp
 from offramp import OfframpError, api
-from offramp.runtime.tasks.windows import windows_of
+from offramp.runtime.inputs.windows import windows_of
 from tests import tiny, tiny_tasks
 
 TASK = "token-classification"

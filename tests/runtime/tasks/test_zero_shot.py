@@ -9,6 +9,7 @@ import transformers
 import offramp
 from offramp import OfframpError, api
 from offramp.export.encoder.checkpoint import load_checkpoint, load_config
+from offramp.export.options import ModelOptions
 from offramp.runtime.encoder.cascade import outcomes
 from offramp.runtime.encoder.pipeline import EncoderPipeline
 from offramp.runtime.inputs.parsing import Text
@@ -39,7 +40,7 @@ def test_the_full_model_is_the_pipeline(zero_shot):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_each_family_keeps_its_entailment_alone(tmp_path, family):
     source = tiny_sentences.nli(tmp_path, family, ["not_entailment", "neutral", "ENTAILMENT"])
-    found = load_checkpoint(str(source), load_config(str(source)), "zero-shot", None, False)
+    found = load_checkpoint(str(source), load_config(str(source)), ModelOptions("zero-shot"), False)
     whole = transformers.AutoModelForSequenceClassification.from_pretrained(source)
     feed = found.tokenizer("kan lon", "mist", return_tensors="pt")
     assert found.model(**feed).logits.tolist() == [

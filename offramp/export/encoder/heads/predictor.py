@@ -52,9 +52,14 @@ class Predictor(nn.Module):
     """
 
     def __init__(
-        self, sample: Tensor, teacher: Teacher, own: tuple[Tensor, Tensor] | None = None
+        self,
+        sample: Tensor,
+        teacher: Teacher,
+        own: tuple[Tensor, Tensor] | None = None,
+        reads_last: bool = False,
     ) -> None:
         super().__init__()
+        self.reads_last = reads_last
         self.pools, self.noise = teacher.starts is None, Noise()
         if self.pools:
             self.tokens = Standardized(sample, WIDTH)
@@ -93,7 +98,7 @@ class Predictor(nn.Module):
             return state, functional.linear(dropped, *self.folded_output())
         tokens = self.noise.dropout(functional.gelu(self.tokens(hidden)), DROPOUT, self.training)
         _, pooled = self.pooler(tokens, lengths)
-        first = hidden[lengths.cumsum(0) - lengths] - self.first.mean
+        first = hidden[lengths.cumsum(0) - (1 if self.reads_last else lengths)] - self.first.mean
         first = self.noise.dropout(first, DROPOUT, self.training) + self.first.mean
         state = functional.gelu(pooled + self.first(first))
         logits = functional.linear(state, *self.folded_output())
@@ -137,7 +142,7 @@ def train_predictor(
     """`start` was trained on like states, and a copy of it needs less training."""
     if start is None:
         with seeded():
-            predictor = Predictor(states.read(seen[:BATCH_SIZE]), teacher, own)
+            predictor = Predictor(states.read(seen[:BATCH_SIZE]), teacher, own, states.causal)
     else:
         predictor, tokens = deepcopy(start).train(), TOKENS_SEEN_AGAIN
     epochs = _epochs(predictor, states, seen, teacher, tokens)

@@ -39,7 +39,8 @@ class StateFile:
             lengths = state["lengths"]
             for depth, stage in enumerate(stages[:-1], 1):
                 state |= stage.run(state)
-                hidden = torch.from_numpy(state["hidden"]).clamp(-HALF_MAX, HALF_MAX).half()
+                hidden = torch.from_numpy(state["hidden"][:, : self._hidden_size])
+                hidden = hidden.clamp(-HALF_MAX, HALF_MAX).half()
                 for position, row in zip(positions, hidden.split(lengths.tolist()), strict=True):
                     self._seek(depth, position)
                     self._file.write(row.numpy().data)
@@ -70,6 +71,7 @@ class States:
     file: StateFile
     depth: int
     norm: Normalizer = lambda x: x
+    causal: bool = False  # only a row's last token has seen all of it
 
     @property
     def lengths(self) -> Array:

@@ -54,7 +54,8 @@ def train_heads(
     own = _own_classifier(backbone) if TASKS[teacher.task].kind is Kind.IMAGES else None
 
     def train(depth: int) -> tuple[Predictor, Meta | None, float | None]:
-        states, start = States(file, depth, norm), starts[depth] if starts else None
+        states = States(file, depth, norm, spec.layers[depth - 1].attention.causal)
+        start = starts[depth] if starts else None
         predictor = train_predictor(states, seen, unseen, teacher, own, start, tokens)
         state, logits = predictor.on_all(states, unseen)
         logits, wanted = (teacher.choices(x, unseen) for x in (logits, teacher.wanted(unseen)))
@@ -88,6 +89,7 @@ def store_head(
         tokens=linear(*predictor.tokens.folded()) if pools else None,
         **(predictor.pooler.stored(weights) if pools else {"pooling": None, "pooled": None}),
         first=linear(*predictor.first.folded()),
+        reads_last=predictor.reads_last,
         output=linear(*predictor.folded_output()),
         skip=linear(*skip) if skip else None,
         mean_share=(predictor.mix()[1] / predictor.mix().sum()).item() if skip else None,
@@ -115,7 +117,10 @@ def fit_meta(state: Tensor, logits: Tensor, wanted: Tensor, teacher: Teacher) ->
 def final_norm(backbone: Backbone) -> Callable[[Tensor], Tensor]:
     if (norm := backbone.spec.final_norm) is None:
         return lambda x: x
-    weight, bias = (_tensor(backbone, each) for each in (norm.weight, norm.bias))
+    weight = _tensor(backbone, norm.weight)
+    if norm.bias is None:
+        return lambda x: torch.nn.functional.rms_norm(x, weight.shape, weight, norm.epsilon)
+    bias = _tensor(backbone, norm.bias)
     return lambda x: torch.nn.functional.layer_norm(x, weight.shape, weight, bias, norm.epsilon)
 
 

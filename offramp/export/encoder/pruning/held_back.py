@@ -10,7 +10,13 @@ from offramp.calibrate.encoder.conditions.criteria import LossTable, Originals
 from offramp.calibrate.encoder.conditions.selection import MOST_HELD, NEAR_SHARES, RARE
 from offramp.calibrate.encoder.judge import Judge, count_within
 from offramp.calibrate.encoder.levers.exits import thresholds_of
-from offramp.calibrate.encoder.recording import Recording, owners_of, recording_of, starts_of
+from offramp.calibrate.encoder.recording import (
+    Recording,
+    by_input,
+    owners_of,
+    recording_of,
+    starts_of,
+)
 from offramp.export.encoder.backbone import Backbone, head_name, layer_name
 from offramp.export.encoder.heads.examples import Examples
 from offramp.graphs.encoder.stages import last_stage
@@ -80,9 +86,11 @@ class HeldBack:
         """Gives the student's confidence and its loss, for each input."""
         graph = student_graph(spec, self._task.info.task, "meta")
         path = (folder := self._backbone.folder) / store.put(folder, "passing.onnx", graph)
-        logits, sure = Student(folder, StudentExit(graph=path.name, threshold=0)).run(self.items)
+        student = Student(folder, StudentExit(graph=path.name, threshold=0))
+        logits, sure = student.run(self._task, self.items)
         path.unlink()
-        return sure, self._judge.losses([Outcome(x, [0] * len(x)) for x in logits.tolist()])
+        least = np.minimum.reduceat(sure, starts_of(self.items)[:-1])
+        return least, self._judge.losses(by_input(logits, self.items, 0))
 
     def loss(self, spec: EncoderSpec) -> float:
         """Gives a spec's mean loss with no exits."""

@@ -59,7 +59,7 @@ def allowance(spec: EncoderSpec, splits: Splits, settings: Settings) -> float:
     """The mean loss that this export's test can pass, or 0 where pruning could not pay."""
     if not settings.prunes or len(spec.layers) < 2 or weights_in(spec.layers[0]) < SMALLEST_LAYER:
         return 0.0
-    if (settings.min_cosine or 0) >= CLOSEST:
+    if (settings.min_cosine or 0) >= CLOSEST or not _has_twin(spec):
         return 0.0
     if sum(4 * layer.mlp.down.inputs**2 for layer in spec.layers) > MOST_BYTES:
         say("Not pruning, since scoring so many neurons would take too much memory")
@@ -74,6 +74,11 @@ def allowance(spec: EncoderSpec, splits: Splits, settings: Settings) -> float:
         say("Not pruning, since so few rows could not certify it at this tolerance")
         return 0.0
     return losses / draws
+
+
+def _has_twin(spec: EncoderSpec) -> bool:
+    """The twin has no causal mask, no cross-attention and no groups of heads."""
+    return not any(x.attention.causal or x.attention.num_kv_heads for x in spec.layers)
 
 
 @dataclass(frozen=True)

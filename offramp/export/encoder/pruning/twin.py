@@ -175,6 +175,8 @@ class Twin:
             return x
         tables = spec.positions.cosines, spec.positions.sines
         cosines, sines = (self.tensor(each)[: x.shape[2]] for each in tables)
+        if cosines.shape[1] < spec.head_size:
+            cosines, sines = cosines.repeat(1, 2), torch.cat([-sines, sines], 1)
         return x * cosines + x.roll(spec.head_size // 2, -1) * sines
 
     def _position_scores(

@@ -13,10 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offramp.calibrate.encoder.recording import starts_of
 from offramp.data.rows import Row
 from offramp.data.units import SEED
 from offramp.export.encoder.backbone import Backbone
 from offramp.export.encoder.heads.examples import Examples, made_up, take
+from offramp.export.encoder.heads.states import Normalizer
+from offramp.export.encoder.heads.training import final_norm
 from offramp.progress import Bar
 from offramp.runtime.backends.engine import Array, Engine
 from offramp.runtime.encoder.packed import batches
@@ -32,12 +35,12 @@ BATCH_SIZE, CHUNK = 128, 1_000  # rows, and inputs
 
 @dataclass
 class Lessons:
-    """The lists have an entry for each input, and are about its first row."""
+    """The lists have an entry for each row. For zero-shot, the first label's stands for all."""
 
     ids: list[Tensor] = field(default_factory=list)
     types: list[Tensor] = field(default_factory=list)
     states: list[Tensor] = field(default_factory=list)  # [tokens, components], in fp16
-    logits: list[Array] = field(default_factory=list)  # of all its rows, end to end
+    logits: list[Array] = field(default_factory=list)  # for zero-shot, of all labels
     held_back: list[bool] = field(default_factory=list)
     real: int = 0  # the fit rows that were used
 
@@ -52,15 +55,16 @@ class Lessons:
 class _Components:
     """Projects states onto their principal components. The largest are damped."""
 
-    def __init__(self, sample: Tensor) -> None:
-        self._mean = sample.mean(0)
-        variances, axes = torch.linalg.eigh((centred := sample - self._mean).T @ centred)
+    def __init__(self, sample: Tensor, norm: Normalizer) -> None:
+        self._norm, self.width = norm, sample.shape[1]
+        self._mean = (normed := norm(sample)).mean(0)
+        variances, axes = torch.linalg.eigh((centred := normed - self._mean).T @ centred)
         floor = variances[-1] * 1e-6 + 1e-12
         self._axes = (axes / variances.clamp(min=floor) ** 0.25)[:, -COMPONENTS:]
         self._axes /= self(sample).std() + 1e-12
 
     def __call__(self, states: Tensor) -> Tensor:
-        return torch.matmul(states - self._mean, self._axes)
+        return torch.matmul(self._norm(states) - self._mean, self._axes)
 
 
 def make_lessons(
@@ -68,9 +72,10 @@ def make_lessons(
 ) -> Lessons:
     """`more_tokens` go to the fit rows that the heads had no room for, and then to made-up ones."""
     depth = max(1, int(DEPTH_SHARE * len(backbone.spec.layers)))
-    starts = np.flatnonzero(np.diff(examples.owners, prepend=-1, append=-1))
+    step = len(task.terms.labels) or 1
+    starts = np.arange(0, len(examples.rows) + 1, step)
     count = np.searchsorted(examples.states.lengths[starts[:-1]].cumsum(), FITTED_TOKENS) + 1
-    components = _Components(examples.states.read(depth, starts[:-1][:count]))
+    components = _Components(examples.states.read(depth, starts[:-1][:count]), final_norm(backbone))
     lessons = Lessons(real=len(examples.items))
     for start, stop in pairwise(starts):
         states = components(examples.states.read(depth, np.array([start])))
@@ -82,7 +87,7 @@ def make_lessons(
     unused = given[len(examples.items) :]
     real = take((task.encode(x.input, x.where).rows for x in unused), np.inf, more_tokens)
     lessons.real += len(real)
-    flags = lessons.held_back[: len(examples.items)] + [False] * len(real)
+    flags = [*examples.held_back[starts_of(examples.items)[:-1]], *[False] * len(real)]
     seen = [row.input for row, held_back in zip(given, flags, strict=False) if not held_back]
     made = made_up(task, seen, examples.rows, random.Random(SEED + 1), spans=True)
     inputs, stages = chain(real, made), backbone.stages(examples.precision)
@@ -90,8 +95,8 @@ def make_lessons(
         for chunk in _chunks(inputs, more_tokens):
             rows = [row for each in chunk for row in each]
             logits, by_row = _labelled(stages, depth, components, rows)
-            for start, stop in pairwise(np.cumsum([0, *map(len, chunk)])):
-                lessons.add(rows[start], by_row[start], logits[start:stop])
+            for at in range(0, len(rows), step):
+                lessons.add(rows[at], by_row[at], logits[at : at + step])
             progress.update(sum(len(row.ids) for row in rows))
     return lessons
 
@@ -105,7 +110,7 @@ def _labelled(
         for done, stage in enumerate(stages, 1):
             state |= stage.run(state)
             if done == depth:
-                found = components(torch.from_numpy(state["hidden"]))
+                found = components(torch.from_numpy(state["hidden"][:, : components.width]))
                 states |= zip(positions, found.split(state["lengths"].tolist()), strict=True)
         logits |= zip(positions, state["logits"], strict=True)
     if not np.isfinite(stacked := np.array([logits[n] for n in range(len(rows))])).all():
