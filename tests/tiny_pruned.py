@@ -21,7 +21,7 @@ def pruning_tiny_models():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("offramp.export.encoder.pruning.levels.SMALLEST_LAYER", 0)
         patch.setattr("offramp.export.encoder.pruning.levels.FEWEST_TUNE_ROWS", 0)
-        patch.setattr("offramp.export.encoder.pruning.levels.LEAST_GAIN", 0)
+        patch.setattr("offramp.export.encoder.effort.LEAST_GAIN", 0)
         patch.setattr("offramp.export.encoder.pruning.sample.TOKENS", (2_000, 2_000))
         patch.setattr("offramp.export.encoder.heads.examples.MOST_SPLICES_A_ROW", 1)
         patch.setattr("offramp.export.encoder.heads.predictor.EPOCHS", (2, 2))

@@ -25,7 +25,9 @@ def compare(work: Work, rounds: int | None) -> None:
     gold = [str(row.label).title() for row in rows]
     print(f"The original is right on {np.equal(original, gold).mean():.1%} of {len(rows)} rows")
     heads = bench.every_head(Plan("int8")).trace([item.rows[0] for item in items], 16)
-    agreeing = (np.equal(np.take(VERDICTS, x["logits"].argmax(1)), original).mean() for x in heads)
+    agreeing = (
+        np.equal(np.take(bench.task.labels, x["logits"].argmax(1)), original).mean() for x in heads
+    )
     figures.table(
         f"{work.task.title}, by layer",
         {"agrees": "{:.0%}"},
@@ -34,8 +36,8 @@ def compare(work: Work, rounds: int | None) -> None:
 
     folder, gguf = converted(work.model(), work.root, True)
     peers = {
-        "CTranslate2 int8": ["ctranslate2-judge", bundle, folder],
-        "llama.cpp Q8_0": ["llama.cpp-judge", bundle, gguf],
+        "CTranslate2 int8": ["ctranslate2-judge", bundle, folder, *VERDICTS],
+        "llama.cpp Q8_0": ["llama.cpp-judge", bundle, gguf, *VERDICTS],
     }
     texts, lines = [row.input.text for row in rows], []
     with ExitStack() as stack:

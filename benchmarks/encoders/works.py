@@ -29,9 +29,16 @@ TOPICS, HYPOTHESIS = (
     "This news is about {}.",
 )
 ZERO_SHOT = ("--hypothesis", HYPOTHESIS, *(x for label in TOPICS for x in ("--label", label)))
-JUDGE, VERDICTS = "HuggingFaceTB/SmolLM2-360M-Instruct", ("Negative", "Positive")
-QUESTION = "Review: {}\nIs this review positive or negative? Answer with one word."
-CHOICE = ("--prompt", QUESTION, *(f"--label={each}" for each in VERDICTS))
+JUDGE, VERDICTS = "HuggingFaceTB/SmolLM2-360M-Instruct", (" Negative", " Positive")
+# The examples are model-written. Asked in its chat template with none, the model is at chance.
+QUESTION = (
+    "Review: a moving , beautifully acted film .\nSentiment: Positive\n\n"
+    "Review: tedious and overlong .\nSentiment: Negative\n\n"
+    "Review: it never finds a reason to exist .\nSentiment: Negative\n\n"
+    "Review: smart , funny and full of life .\nSentiment: Positive\n\n"
+    "Review: {}\nSentiment:"
+)
+CHOICE = ("--no-chat-template", "--prompt", QUESTION, *(f"--label={each}" for each in VERDICTS))
 MILD = {"wmt_en_fr.heldout": 1500, "sst2.heldout": 2000, "wmt_en_de.heldout": 1400}
 EMBEDDERS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",

@@ -10,10 +10,10 @@ Ids = list[list[int]]
 Predict = Callable[[list[Any], int], list[dict[str, Any]]]
 
 
-def ctranslate2_judge(threads: int, bundle: str, folder: str) -> Predict:
+def ctranslate2_judge(threads: int, bundle: str, folder: str, *labels: str) -> Predict:
     import ctranslate2
 
-    task, opening, verdicts = _opened(bundle)
+    task, opening, verdicts = _opened(bundle, labels)
     model = ctranslate2.Generator(folder, compute_type="int8", intra_threads=threads)
     options = {"static_prompt": list(map(task.tokenizer.piece, opening)), "max_length": 1}
     options |= {"include_prompt_in_result": False, "return_logits_vocab": True}
@@ -26,10 +26,10 @@ def ctranslate2_judge(threads: int, bundle: str, folder: str) -> Predict:
     return _as_labels(task, logits)
 
 
-def llama_cpp_judge(threads: int, bundle: str, file: str) -> Predict:
+def llama_cpp_judge(threads: int, bundle: str, file: str, *labels: str) -> Predict:
     import llama_cpp
 
-    task, opening, verdicts = _opened(bundle)
+    task, opening, verdicts = _opened(bundle, labels)
     model = llama_cpp.Llama(
         file, n_ctx=512, n_threads=threads, n_threads_batch=threads, verbose=False
     )
@@ -44,13 +44,13 @@ def llama_cpp_judge(threads: int, bundle: str, file: str) -> Predict:
     return _as_labels(task, lambda rows, _: list(map(one, rows)))
 
 
-def _opened(bundle: str) -> tuple[Any, list[int], list[int]]:
+def _opened(bundle: str, labels: tuple[str, ...]) -> tuple[Any, list[int], list[int]]:
     """Gives the bundle's task, the tokens before the text, and each label's first token."""
     from offramp.runtime.bundle.files import open_bundle
     from offramp.runtime.encoder.pipeline import task_of
 
     task = task_of(open_bundle(Path(bundle)))
-    verdicts = [task.tokenizer.whole(label).ids[0] for label in task.labels]
+    verdicts = [task.tokenizer.whole(label).ids[0] for label in labels]
     return task, list(task.info.tokenization.computed), verdicts
 
 

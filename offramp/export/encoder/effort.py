@@ -1,8 +1,9 @@
 """How much work an encoder's export does, from `--minutes` and the model's speed here."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from time import perf_counter
+from time import monotonic, perf_counter
 
 import numpy as np
 
@@ -30,9 +31,24 @@ HEAD_SECONDS, STUDENT_SECONDS = 1.6e-5, 1.6e-5
 STUDENT_TOKENS = 1_500_000  # that it sees in all epochs, by default
 MORE_EPOCHS = 6  # over the rows that more time buys
 MOST_MORE_TOKENS = 4_000_000  # each takes 150 bytes of memory
+FEWEST_MORE = 0.02  # of the most, for which the student is trained again
 MOST_MORE_A_TOKEN = 40  # times the fit rows' tokens, after which made-up rows teach nothing new
 BASE_GB, COPIES = 0.7, 4.5  # torch itself, and how often the layers are held in fp32 at the peak
+LEAST_GAIN = 1.15  # for which an export prunes unasked
 LEAST_SHARE = 0.15  # of the usual learning is done, however short the time
+
+
+@dataclass(frozen=True)
+class SpareTime:
+    """What is left after the usual work and any pruning. It trains a second, better student."""
+
+    deadline: float  # by `monotonic`, for the further tokens alone
+    token_seconds: float  # to label one, and to learn from it
+    most_tokens: float
+
+    def tokens(self) -> float:
+        found = min((self.deadline - monotonic()) / self.token_seconds, self.most_tokens)
+        return found if found >= FEWEST_MORE * self.most_tokens else 0
 
 
 @dataclass(frozen=True)
@@ -41,7 +57,8 @@ class Effort:
     head_tokens: float  # that each head sees in all epochs
     student_tokens: float
     more_tokens: float = 0  # that are labelled for the student alone
-    prunes: bool | None = None  # None: only where a quick estimate says that it pays
+    least_gain: float = math.inf  # by a quick estimate, for which it prunes
+    spare: SpareTime | None = None
 
     def cut_to(self, share: float, tokens: float) -> "Effort":
         """Does that share of the learning. `tokens` are those of the usual examples."""
@@ -49,7 +66,7 @@ class Effort:
             TokenLimits(share * tokens, share * tokens) if self.examples.filled else self.examples
         )
         heads, student = share * self.head_tokens, share * self.student_tokens
-        return Effort(examples, heads, student, share * self.more_tokens, prunes=False)
+        return Effort(examples, heads, student, share * self.more_tokens)
 
 
 @dataclass(frozen=True)
@@ -74,6 +91,7 @@ def plan_effort(
         token_limits(spec, lengths, wanted.heads or wanted.student),
         predictor.TOKENS_SEEN * wanted.heads,
         STUDENT_TOKENS * wanted.student,
+        least_gain=LEAST_GAIN,
     )
     a_token, an_input = _seconds_a_token(backbone, items), lengths.sum() / len(items)
     real = min(an_input * len(splits.fit), usual.examples.real)
@@ -97,26 +115,29 @@ def plan_effort(
         effort = usual.cut_to(share := max((seconds - fixed) / learning, LEAST_SHARE), examples)
         total = fixed + share * learning
     elif seconds is not None:
-        # Beside a student, pruning is sure of its time only if that is half of what is left.
-        # Otherwise the estimate decides, as by default, so more minutes never take it away.
-        prunes = (wanted.pruning and pruning * (1 + wanted.student) <= seconds - total) or None
-        total += pruning * bool(prunes)
-        each = a_token * EXAMPLE + MORE_EPOCHS * STUDENT_SECONDS
-        most = min(MOST_MORE_TOKENS, MOST_MORE_A_TOKEN * an_input * len(splits.fit))
-        more = min((seconds - total) / each, most) * wanted.student
-        seen_too = usual.student_tokens + MORE_EPOCHS * more
-        effort = replace(usual, student_tokens=seen_too, more_tokens=unused + more, prunes=prunes)
-        total += more * each
-    minutes = max(1, round(total / 60))
-    maybe = f", and {max(1, round(pruning / 60))} more minutes if pruning pays" * (
-        wanted.pruning and effort.prunes is None
-    )
+        if pruning <= seconds - total:  # with no student, there is no other use for the time
+            effort = replace(effort, least_gain=float(wanted.student))
+        if wanted.student:
+            each = a_token * EXAMPLE + MORE_EPOCHS * STUDENT_SECONDS
+            most = min(MOST_MORE_TOKENS, MOST_MORE_A_TOKEN * an_input * len(splits.fit))
+            deadline = monotonic() + seconds - training[-1] - a_token * an_input * checked
+            effort = replace(effort, spare=SpareTime(deadline, each, most))
+            total = min(seconds, total + training[-1] + most * each)
+        total += pruning * (wanted.pruning and not effort.least_gain)
+    may_prune = wanted.pruning and effort.least_gain < math.inf
+    maybe = f", and {_in_minutes(pruning)} more if pruning pays"
+    maybe *= bool(may_prune and (seconds or 0) < fixed + learning + pruning)
     gigabytes = BASE_GB + COPIES * 4 * weights_in(spec) / 1e9
     say(
-        f"The rest will take about {minutes} minute{'s' * (minutes > 1)} and {gigabytes:.1f} GB of "
-        f"memory on an idle machine{maybe}"
+        f"The rest will take about {gigabytes:.1f} GB of memory, and {_in_minutes(total)} on an "
+        f"idle machine{maybe}"
     )
     return effort
+
+
+def _in_minutes(seconds: float) -> str:
+    minutes = max(1, round(seconds / 60))
+    return f"{minutes} minute{'s' * (minutes > 1)}"
 
 
 def _seconds_a_token(backbone: Backbone, items: Sequence[Item]) -> float:

@@ -1,5 +1,6 @@
 """Writes the part of a bundle that is fixed at export: a bundle with no target yet."""
 
+import math
 import tempfile
 from pathlib import Path
 from time import monotonic
@@ -15,13 +16,13 @@ from offramp.data.ledger import Ledger
 from offramp.data.splits import Splits
 from offramp.export.encoder.backbone import Backbone, head_name, write_backbone
 from offramp.export.encoder.checkpoint import load_checkpoint, source_name
-from offramp.export.encoder.effort import Effort, Learners, plan_effort
+from offramp.export.encoder.effort import MORE_EPOCHS, Effort, Learners, plan_effort
 from offramp.export.encoder.heads.examples import Examples, make_examples
 from offramp.export.encoder.heads.teacher import Teacher
 from offramp.export.encoder.heads.training import Trained, train_heads
 from offramp.export.encoder.parity import check_parity
 from offramp.export.encoder.pruning.levels import Pruner, allowance
-from offramp.export.encoder.student.lessons import make_lessons
+from offramp.export.encoder.student.lessons import Lessons, add_lessons, make_lessons
 from offramp.export.encoder.student.strangeness import write_strangeness
 from offramp.export.encoder.student.training import train_student
 from offramp.export.options import ModelOptions
@@ -105,7 +106,7 @@ def write_model(
         if reader.objective == "regression" and margin is None:
             margin = _default_margin(scores_of(examples.logits[: examples.num_real], activation))
         teacher = Teacher.of(task, activation, margin, examples.logits, examples.owners)
-        (heads, predictors), student, used = _learn(
+        (heads, predictors), student, lessons = _learn(
             backbone, reader, examples, teacher, splits, effort
         )
     for depth, head in heads.items():
@@ -113,20 +114,24 @@ def write_model(
     store.put(folder, info.heads, ExitHeads(heads=heads, measure=measure))
 
     update: dict[str, Any] = {"margin": margin, "parity_error": parity_error}
-    if student:
-        update["student"] = store.put(folder, "student.json", student)
     if "gate" in levers:
         groups = [row.group for row in splits.fit]
         update["strangeness"] = write_strangeness(backbone, reader, examples.items, groups)
     info = info.model_copy(update=update)
-    if allowed and effort.prunes is not False:
+    if allowed and effort.least_gain < math.inf:
         reader = TASKS[task](info, folder / tokenization.file, 1, terms)
         pruner = Pruner(backbone, reader, examples, teacher, predictors, settings)
-        if pruner.may_serve(len(splits.calibration)) and (
-            effort.prunes or pruner.pays(allowed, student)
+        if pruner.may_serve(len(splits.calibration)) and pruner.pays(
+            allowed, student, effort.least_gain
         ):
             info = info.model_copy(update={"pruned": pruner.levels(allowed)})
-    fitted = splits.recorded(ledger, used)
+    if lessons and effort.spare and (more := effort.spare.tokens()):
+        add_lessons(lessons, backbone, reader, examples, splits.fit, more)
+        tokens = effort.student_tokens + MORE_EPOCHS * more
+        student = train_student(backbone, reader, lessons, teacher.margin, tokens)
+    if student:
+        info = info.model_copy(update={"student": store.put(folder, "student.json", student)})
+    fitted = splits.recorded(ledger, lessons.real if lessons else len(examples.items))
     reference = backbone.policy("fp32").model_copy(update=terms.terms)
     manifest = store.commit_export(folder, info, reference, fitted, backbone.spec_files)
     return Bundle(folder.parent, manifest)
@@ -139,11 +144,12 @@ def _learn(
     teacher: Teacher,
     splits: Splits,
     effort: Effort,
-) -> tuple[Trained, StudentSpec | None, int]:
-    """Trains the heads and the student, and counts the fit rows that they learned from."""
+) -> tuple[Trained, StudentSpec | None, Lessons | None]:
+    """Trains the heads and the student, and gives the latter's lessons too."""
     trained, student, lessons = Trained({}, {}), None, None
     if effort.student_tokens:
-        lessons = make_lessons(backbone, task, examples, splits.fit, effort.more_tokens)
+        lessons = make_lessons(backbone, task, examples)
+        add_lessons(lessons, backbone, task, examples, splits.fit, effort.more_tokens)
 
     def study() -> None:
         nonlocal student
@@ -155,7 +161,7 @@ def _learn(
         trained = train_heads(*given, tokens=effort.head_tokens, meanwhile=study)
     else:
         study()
-    return trained, student, lessons.real if lessons else len(examples.items)
+    return trained, student, lessons
 
 
 def _default_margin(scores: Array) -> float:

@@ -30,7 +30,11 @@ from tests import tiny, tiny_generators, tiny_pruned, tiny_students
 
 @pytest.mark.parametrize("pairs", [False, True])
 def test_the_graph_computes_what_was_trained(tmp_path, monkeypatch, pairs):
-    backbone, lessons, rng = write_backbone(tiny.model(), tmp_path, 1), Lessons(), random.Random(0)
+    backbone, lessons, rng = (
+        write_backbone(tiny.model(), tmp_path, 1),
+        Lessons(None, 1),
+        random.Random(0),
+    )
     lengths = [1, 2, 3, 5, 9, 30] * 10
     rows = [Tokens(rng.choices(range(30), k=n), rng.choices([0, 1], k=n)) for n in lengths]
     for number, row in enumerate(rows):
@@ -113,10 +117,21 @@ def test_minutes_buy_rows_and_pruning(tmp_path, monkeypatch):
         ):
             api.export(source, tmp_path / "bundle", rows, tolerance=0.15, minutes=minutes)
     short, usual, long = seen
-    assert [x.prunes for x in seen] == [False, None, True]
+    assert short.least_gain > usual.least_gain > long.least_gain == 1
     assert short.examples.real < usual.examples.real
-    assert short.student_tokens < usual.student_tokens < long.student_tokens
-    assert usual.more_tokens == 0 < long.more_tokens
+    assert short.student_tokens < usual.student_tokens
+    assert not usual.spare
+    assert long.spare.tokens() > 0
+
+
+def test_spare_minutes_train_a_second_student_in_place_of_the_first(tmp_path, capsys):
+    source = tiny.checkpoint(tmp_path / "model", sample=tiny_students.texts(100), places=False)
+    with tiny_students.training_students(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(effort, "MOST_MORE_TOKENS", 5_000)
+        rows = tiny_students.texts(300)
+        found = api.export(source, tmp_path / "bundle", rows, tolerance=0.3, margin=1, minutes=60)
+    assert capsys.readouterr().err.count("Training the student") == 2
+    assert found.student_share > 0.3
 
 
 def test_fit_rows_that_only_the_student_saw_are_in_the_ledger(tmp_path, monkeypatch):
@@ -145,7 +160,7 @@ def test_it_does_not_prune_where_the_student_leaves_little_to_gain(tmp_path, cap
         tiny_pruned.pruning_tiny_models(),
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setattr("offramp.export.encoder.pruning.levels.LEAST_GAIN", 1.15)
+        patch.setattr(effort, "LEAST_GAIN", 1.15)
         api.export(source, tmp_path / "bundle", tiny_students.texts(1400), tolerance=0.3, margin=1)
     assert "Not pruning, which would make it about" in capsys.readouterr().err
     assert not open_bundle(tmp_path / "bundle").info.pruned

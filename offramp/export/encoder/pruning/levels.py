@@ -36,8 +36,7 @@ from offramp.runtime.bundle.schema import Level
 from offramp.runtime.tasks import Task
 
 LEVELS = (65, 40)  # percent of the work that is kept
-LEAST_GAIN = 1.15  # for which an export prunes unasked
-# Rough figures for that estimate, chosen to agree with where the benchmarks' levels have paid.
+# Rough figures for the estimate of its gain, which agree with where the benchmarks' levels paid.
 PRUNED_TIME, MEMORY_CHARGE = 0.45, 1.07  # of an unpruned layer's time; for holding both models
 OWN_SHARE = 0.25  # of the allowed loss, that a level spends after its reruns
 RERUNS = 0.003  # the share of inputs that are rerun, times the allowed loss
@@ -105,21 +104,21 @@ class Pruner:
                 return False
         return True
 
-    def pays(self, allowed: float, student: StudentSpec | None) -> bool:
+    def pays(self, allowed: float, student: StudentSpec | None, least_gain: float) -> bool:
         """Estimates whether a pruned copy would add enough speed, beside the student and exits.
 
         The copy saves a part of the layers that rows run. Its reruns cost the same however few
         those are, and more the less loss is `allowed`.
         """
-        if not self.predictors or len(self._held_back.items) < FEWEST_ESTIMATED:
+        if not (self.predictors and least_gain) or len(self._held_back.items) < FEWEST_ESTIMATED:
             return True
         budgets = allowed, (1 - OWN_SHARE) * allowed
         whole, pruned = (self._held_back.depths(x, student).mean() for x in budgets)
         reruns = min(RERUNS / allowed, 1) * len(self.backbone.spec.layers)
         time = MEMORY_CHARGE * (PRUNED_TIME * pruned + reruns)
-        if (gain := (whole + FIXED_LAYERS) / (time + FIXED_LAYERS)) < LEAST_GAIN:
+        if (gain := (whole + FIXED_LAYERS) / (time + FIXED_LAYERS)) < least_gain:
             say(f"Not pruning, which would make it about {gain:.2f} times as fast")
-        return bool(gain >= LEAST_GAIN)
+        return bool(gain >= least_gain)
 
     def levels(self, allowed: float) -> dict[str, Level]:
         """Fits levels from the widest on, while their losses stay well within `allowed`."""

@@ -33,25 +33,6 @@ FITTED_TOKENS = 20_000  # that the components are found on
 BATCH_SIZE, CHUNK = 128, 1_000  # rows, and inputs
 
 
-@dataclass
-class Lessons:
-    """The lists have an entry for each row. For zero-shot, the first label's stands for all."""
-
-    ids: list[Tensor] = field(default_factory=list)
-    types: list[Tensor] = field(default_factory=list)
-    states: list[Tensor] = field(default_factory=list)  # [tokens, components], in fp16
-    logits: list[Array] = field(default_factory=list)  # for zero-shot, of all labels
-    held_back: list[bool] = field(default_factory=list)
-    real: int = 0  # the fit rows that were used
-
-    def add(self, row: Tokens, states: Tensor, logits: Array, held_back: bool = False) -> None:
-        self.ids.append(torch.tensor(row.ids, dtype=torch.int32))
-        self.types.append(torch.tensor(row.types, dtype=torch.uint8))
-        self.states.append(states.clamp(-100, 100).half())
-        self.logits.append(logits.ravel())
-        self.held_back.append(held_back)
-
-
 class _Components:
     """Projects states onto their principal components. The largest are damped."""
 
@@ -67,38 +48,69 @@ class _Components:
         return torch.matmul(self._norm(states) - self._mean, self._axes)
 
 
-def make_lessons(
-    backbone: Backbone, task: Task, examples: Examples, given: Sequence[Row], more_tokens: float
-) -> Lessons:
-    """`more_tokens` go to the fit rows that the heads had no room for, and then to made-up ones."""
+@dataclass
+class Lessons:
+    """The lists have an entry for each row. For zero-shot, the first label's stands for all."""
+
+    components: _Components
+    depth: int  # of the states
+    ids: list[Tensor] = field(default_factory=list)
+    types: list[Tensor] = field(default_factory=list)
+    states: list[Tensor] = field(default_factory=list)  # [tokens, components], in fp16
+    logits: list[Array] = field(default_factory=list)  # for zero-shot, of all labels
+    held_back: list[bool] = field(default_factory=list)
+    real: int = 0  # the fit rows that were used
+
+    def add(self, row: Tokens, states: Tensor, logits: Array, held_back: bool = False) -> None:
+        self.ids.append(torch.tensor(row.ids, dtype=torch.int32))
+        self.types.append(torch.tensor(row.types, dtype=torch.uint8))
+        self.states.append(states.clamp(-100, 100).half())
+        self.logits.append(logits.ravel())
+        self.held_back.append(held_back)
+
+
+def make_lessons(backbone: Backbone, task: Task, examples: Examples) -> Lessons:
     depth = max(1, int(DEPTH_SHARE * len(backbone.spec.layers)))
     step = len(task.terms.labels) or 1
     starts = np.arange(0, len(examples.rows) + 1, step)
     count = np.searchsorted(examples.states.lengths[starts[:-1]].cumsum(), FITTED_TOKENS) + 1
     components = _Components(examples.states.read(depth, starts[:-1][:count]), final_norm(backbone))
-    lessons = Lessons(real=len(examples.items))
+    lessons = Lessons(components, depth, real=len(examples.items))
     for start, stop in pairwise(starts):
         states = components(examples.states.read(depth, np.array([start])))
         logits, held_back = examples.logits[start:stop], bool(examples.held_back[start])
         lessons.add(examples.rows[start], states, logits, held_back)
-    if more_tokens <= 0:
-        return lessons
+    return lessons
 
-    unused = given[len(examples.items) :]
+
+def add_lessons(
+    lessons: Lessons,
+    backbone: Backbone,
+    task: Task,
+    examples: Examples,
+    given: Sequence[Row],
+    more_tokens: float,
+) -> None:
+    """`more_tokens` go to the fit rows that the heads had no room for, and then to made-up ones."""
+    if more_tokens <= 0:
+        return
+    unused, step = given[lessons.real :], len(task.terms.labels) or 1
     real = take((task.encode(x.input, x.where).rows for x in unused), np.inf, more_tokens)
     lessons.real += len(real)
-    flags = [*examples.held_back[starts_of(examples.items)[:-1]], *[False] * len(real)]
+    flags = [
+        *examples.held_back[starts_of(examples.items)[:-1]],
+        *[False] * (lessons.real - len(examples.items)),
+    ]
     seen = [row.input for row, held_back in zip(given, flags, strict=False) if not held_back]
-    made = made_up(task, seen, examples.rows, random.Random(SEED + 1), spans=True)
+    made = made_up(task, seen, examples.rows, random.Random(SEED + len(lessons.ids)), spans=True)
     inputs, stages = chain(real, made), backbone.stages(examples.precision)
     with Bar("Labelling more rows for the student", int(more_tokens), "token") as progress:
         for chunk in _chunks(inputs, more_tokens):
             rows = [row for each in chunk for row in each]
-            logits, by_row = _labelled(stages, depth, components, rows)
+            logits, by_row = _labelled(stages, lessons.depth, lessons.components, rows)
             for at in range(0, len(rows), step):
                 lessons.add(rows[at], by_row[at], logits[at : at + step])
             progress.update(sum(len(row.ids) for row in rows))
-    return lessons
 
 
 def _labelled(

@@ -84,6 +84,8 @@ def train_student(
         )
         state, logits = map(torch.cat, zip(*parts, strict=True))
     meta = fit_meta(state, logits, wanted := teacher.wanted(unseen), teacher)
+    for earlier in backbone.folder.glob("weights.student.*"):
+        earlier.unlink()
     weights = WeightStore(backbone.folder, "weights.student")
     with torch.no_grad():
         return StudentSpec(
