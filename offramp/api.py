@@ -1,4 +1,4 @@
-"""The commands `export`, `calibrate`, `evaluate` and `slim` as functions.
+"""The commands `export`, `calibrate`, `evaluate`, `slim` and `pack` as functions.
 
 An option is its flag's name with underscores, and `loss` may be a function of your own. `data` is a
 path, a table, or rows: strings, pairs, images, or mappings with a file's fields.
@@ -20,9 +20,10 @@ with needing("calibrate"):
     from offramp.evaluate import job as evaluation
     from offramp.evaluate.comparison import Evaluation
     from offramp.export.options import ModelOptions
+    from offramp.ship import pack as packing
     from offramp.ship import slim as slimming
 
-__all__ = ["calibrate", "evaluate", "export", "slim"]
+__all__ = ["calibrate", "evaluate", "export", "pack", "slim"]
 
 Location = str | os.PathLike[str]
 Data = Location | Iterable[Any]
@@ -66,13 +67,22 @@ def evaluate(
     bundle: Location, data: Data, *, columns: Mapping[str, str] | None = None, **options: Any
 ) -> Evaluation:
     """Compare `bundle` with its original. The result has the fields that `--json` prints."""
-    given = _given(options, {"backend", "threads", "batch_size", "distance", "check"})
+    given = _given(
+        options, {"backend", "threads", "batch_size", "distance", "check", "prove", "differing"}
+    )
     return evaluation.evaluate(Path(bundle), source_of(data), _columns(columns), **given)
 
 
 def slim(bundle: Location, target: Location) -> None:
     """Copy only what `bundle` serves. The copy cannot serve the original, nor be calibrated."""
     slimming.slim(Path(bundle), Path(target))
+
+
+def pack(
+    bundle: Location, folder: Location, data: Data, *, columns: Mapping[str, str] | None = None
+) -> None:
+    """Write what `bundle` serves as one `model.onnx`, if that answers as it does on `data`."""
+    packing.pack(Path(bundle), Path(folder), source_of(data), _columns(columns))
 
 
 def _columns(columns: Mapping[str, str] | None) -> dict[str, str]:

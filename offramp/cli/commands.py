@@ -172,7 +172,11 @@ def run(
 @options.data()
 @options.columns
 @options.as_json
-@click.option("--check", is_flag=True, help=f"Exit with {ALARM} if the tolerance is shown broken.")
+@click.option("--check", is_flag=True, help=f"Exit with {ALARM} if the promise is shown broken.")
+@click.option("--prove", is_flag=True, help=f"Exit with {ALARM} unless it is shown kept.")
+@click.option(
+    "--differing", type=options.PATH, metavar="FILE.jsonl", help="Also write the rows that differ."
+)
 @options.distance
 @options.batch_size
 @options.backend
@@ -186,7 +190,7 @@ def evaluate(
 
     found = evaluate.evaluate(bundle, data, columns, **options.given(settings))
     click.echo(_json(found) if as_json else describe_evaluation(found))
-    if found.check and found.check.alarmed:
+    if (found.check and found.check.alarmed) or (found.proof and not found.proof.proven):
         sys.exit(ALARM)
 
 
@@ -273,6 +277,21 @@ def slim(bundle: Path, target: Path) -> None:
 
     whole, kept = slim(bundle, target)
     click.echo(f"Wrote {target}: {kept / 1e6:,.0f} of {whole / 1e6:,.0f} MB\n{GIVEN_UP}", err=True)
+
+
+@cli.command()
+@options.bundle
+@click.argument("folder", type=options.PATH)
+@options.data()
+@options.columns
+def pack(bundle: Path, folder: Path, data: Path, columns: dict[str, str]) -> None:
+    """Write BUNDLE to FOLDER as one model.onnx, if that answers as BUNDLE does on --data."""
+    from offramp.ship.pack import GIVEN_UP, pack
+
+    rows = pack(bundle, folder, data, columns)
+    click.echo(
+        f"Wrote {folder}, which answers {rows:,} rows as the bundle does\n{GIVEN_UP}", err=True
+    )
 
 
 cli.add_command(doctor)

@@ -19,7 +19,7 @@ on_mismatch = click.option(
 
 
 @click.command()
-@options.folder_or_repository
+@click.argument("bundles", metavar="BUNDLE...", nargs=-1, required=True)
 @click.option(
     "--host", default="127.0.0.1", show_default=True, help="Beyond loopback, it needs a key."
 )
@@ -55,9 +55,14 @@ on_mismatch = click.option(
 @options.backend
 @options.threads
 def serve(
-    bundle: str, host: str, port: int, api_key: str | None, no_auth: bool, **settings: Any
+    bundles: tuple[str, ...],
+    host: str,
+    port: int,
+    api_key: str | None,
+    no_auth: bool,
+    **settings: Any,
 ) -> None:
-    """Serve BUNDLE over HTTP. SIGHUP reloads it, and SIGTERM finishes what was accepted."""
+    """Serve each BUNDLE over HTTP. SIGHUP reloads them, and SIGTERM finishes what was accepted."""
     from offramp.runtime.audit.auditor import Audit
     from offramp.serve import server
     from offramp.serve.service import Limits
@@ -71,4 +76,4 @@ def serve(
         if "share" not in audit:
             raise click.UsageError("--on-alarm, --audit-state and --distance need --audit")
         given["audit"] = Audit(**audit)
-    server.serve(bundle, host, port, limits, api_key, no_auth, **given)
+    server.serve(bundles, host, port, limits, api_key, no_auth, **given)

@@ -1,4 +1,4 @@
-"""The live audit's monitor, run on a file: does it show that the promise is broken?"""
+"""Whether a file shows the promise broken, by the live audit's monitor, or shows it kept."""
 
 import random
 from collections import defaultdict
@@ -6,14 +6,19 @@ from collections.abc import Hashable, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
+from offramp.calibrate.guarantee.pvalues import exact, p_value, passes
 from offramp.data.keys import missing_key
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Row
 from offramp.data.units import SEED
-from offramp.runtime.audit.monitor import ALL, Watch, is_further
+from offramp.runtime.audit.monitor import ALL, FURTHER, Watch, is_further
 from offramp.runtime.bundle.certificate import Certificate
 from offramp.runtime.bundle.schema import Document
 from offramp.runtime.errors import OfframpError
+
+CONFIDENCE = 0.95
 
 
 class Judged(NamedTuple):
@@ -30,7 +35,28 @@ class Check(Document):
     alarmed: bool
 
 
-def monitored(certificate: Certificate, ledger: Ledger, judged: Sequence[Judged]) -> Check:
+class Part(Document):
+    """One condition of the promise, as a file tests it."""
+
+    about: str
+    draws: int
+    mean_loss: float
+    tolerance: float
+    p_value: float
+
+
+class Proof(Document):
+    """All parts must pass, so each is tested at the whole confidence."""
+
+    confidence: float
+    parts: tuple[Part, ...]
+    proven: bool
+
+
+Draws = list[tuple[str, float]]  # each with its monitor's name
+
+
+def draws_of(certificate: Certificate, ledger: Ledger, judged: Sequence[Judged]) -> Draws:
     """Rows count as they did in calibration. They are shuffled, since files are often sorted."""
     if certificate.distinct:
         judged = list({each.row.key: each for each in judged}.values())
@@ -41,25 +67,53 @@ def monitored(certificate: Certificate, ledger: Ledger, judged: Sequence[Judged]
         is_spent = ledger.is_spent()
         judged = [each for each in judged if not is_spent(each.row)]
     units: dict[tuple[Hashable, str], list[float]] = defaultdict(list)
-    watch, at_worst = Watch.of(certificate), Watch.of(certificate)
+    watch, combined = Watch.of(certificate), max if certificate.worst_in_group else fmean
     for index, (row, loss, classes, further) in enumerate(judged):
         unit = row.group if certificate.grouped and row.group is not None else index
         for name, each in watch.readings(loss, classes, further).items():
             units[unit, name].append(each)
-    combined, draws = max if certificate.worst_in_group else fmean, []
-    for (_, name), losses in random.Random(SEED).sample(list(units.items()), len(units)):
-        watch.feed(name, loss := combined(losses))
+    shuffled = random.Random(SEED).sample(list(units.items()), len(units))
+    return [(name, combined(losses)) for (_, name), losses in shuffled]
+
+
+def monitored(certificate: Certificate, draws: Draws) -> Check:
+    watch, at_worst, losses = Watch.of(certificate), Watch.of(certificate), []
+    for name, loss in draws:
+        watch.feed(name, loss)
         at_worst.feed(name, 1)
         if name == ALL or not (ALL in watch.monitors or is_further(name)):
-            draws.append(loss)
+            losses.append(loss)
     if not at_worst.alarmed:
         raise OfframpError(
-            f"too few rows for --check: the promise is about {len(draws):,} of them, which could "
+            f"too few rows for --check: the promise is about {len(losses):,} of them, which could "
             "not raise the alarm even if every answer were wrong"
         )
     return Check(
-        draws=len(draws),
-        mean_loss=fmean(draws),
-        evidence=watch.evidence,
-        alarmed=watch.alarmed,
+        draws=len(losses), mean_loss=fmean(losses), evidence=watch.evidence, alarmed=watch.alarmed
     )
+
+
+def proven(certificate: Certificate, draws: Draws, graded: bool) -> Proof:
+    """Tests each condition as a calibration would. A label needs rows of its own here."""
+    confidence, parts = certificate.confidence or CONFIDENCE, []
+    delta = 1 - exact(confidence)
+    for name, monitor in Watch.of(certificate).monitors.items():
+        losses, about = np.array([loss for own, loss in draws if own == name]), name or "all rows"
+        if is_further(name):
+            condition = certificate.conditions[int(name.removeprefix(FURTHER))]
+            about = ", ".join(condition.labels) or condition.test
+        # The test follows from the kind of loss, and never from the values that came.
+        fractions = graded and not is_further(name)
+        fractions |= certificate.grouped and not certificate.worst_in_group
+        test = "betting" if fractions else "binomial"
+        parts.append(
+            Part(
+                about=about,
+                draws=len(losses),
+                mean_loss=float(losses.mean()) if len(losses) else 0,
+                tolerance=monitor.tolerance,
+                p_value=p_value(test, losses, exact(monitor.tolerance), delta),
+            )
+        )
+    kept = all(passes(part.p_value, delta) for part in parts)
+    return Proof(confidence=confidence, parts=tuple(parts), proven=kept)

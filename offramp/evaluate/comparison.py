@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from offramp.data.rows import Row
-from offramp.evaluate.check import Check, Judged
+from offramp.evaluate.check import CONFIDENCE, Check, Judged, Proof
 from offramp.runtime.bundle.schema import Document
 
-CONFIDENCE = 0.95
 Lines = list[tuple[str, str]]
 
 
@@ -24,6 +23,7 @@ class Evaluation(Document, ABC):
     truncated: int
     seen: int | None  # rows that the bundle was fitted or calibrated on; None without its key
     check: Check | None
+    proof: Proof | None
 
     @abstractmethod
     def lines(self) -> Lines:
@@ -56,6 +56,7 @@ class Comparison(ABC):
     def __init__(self) -> None:
         self.depths: list[int] = []
         self.truncated = 0
+        self.differing: list[tuple[Row, Any, Any]] = []  # each with both answers, as JSON has them
 
     @abstractmethod
     def add(self, served: Any, original: Any, rows: Sequence[Row], batch_size: int) -> None:

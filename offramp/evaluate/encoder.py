@@ -37,6 +37,7 @@ class LabelCount(Document):
     label: str
     given: int  # inputs to which the original gives it
     kept: int  # of those
+    gained: int  # other inputs to which the bundle gives it
 
 
 class EncoderEvaluation(Evaluation):
@@ -51,7 +52,7 @@ class EncoderEvaluation(Evaluation):
     ranking: tuple[Quality, ...]  # a reranker's MRR and nDCG, where its documents have labels
     vectors: Closeness | None
     by_class: tuple[ClassLoss, ...]  # by the original's label
-    labels: tuple[LabelCount, ...]  # those that the original gives
+    labels: tuple[LabelCount, ...]  # those that either gives
 
     def lines(self) -> Lines:
         interval, standing = self.standing(".2%", f"{self.tolerance * 100:g}%")
@@ -66,8 +67,9 @@ class EncoderEvaluation(Evaluation):
             * bool(self.unfamiliar),
             ("FLOPs saved", f"{self.flops_saved:.1%}"),
         ]
-        for each in sorted(self.labels, key=lambda x: x.kept / x.given)[:LISTED]:
-            found.append(("Label", f"{each.label}: kept on {each.kept:,} of {each.given:,} rows"))
+        for each in sorted(self.labels, key=lambda x: x.kept / max(x.given, 1))[:LISTED]:
+            counts = f"kept on {each.kept:,} of {each.given:,} rows, gained on {each.gained:,}"
+            found.append(("Label", f"{each.label}: {counts}"))
         if near := self.vectors:
             found.append(
                 ("Cosine", f"{near.mean_cosine:.4f} on average, {near.least_cosine:.4f} at least")
@@ -107,7 +109,7 @@ class EncoderComparison(Comparison):
         self._judged: list[Judged] = []
         self._served: list[Any] = []  # this and the next: what `quality.py` reads of each result
         self._original: list[Any] = []
-        self._given, self._lost = Counter[str](), Counter[str]()  # inputs by label
+        self._given, self._lost, self._gained = (Counter[str]() for _ in range(3))  # by label
         self._policy, self._reruns, self._unfamiliar = policy, 0, 0
         name = policy.student and bundle.info.student
         self._student = bundle.read(name, StudentSpec) if name else None
@@ -125,7 +127,11 @@ class EncoderComparison(Comparison):
             rows, classes_of(task, judge.results), results, judge.results, strict=True
         ):
             further, labels = watched(self._certificate, task, *pair), kept(task, *pair)
-            self._judged.append(Judged(row, self._loss(*pair), classes, further))
+            self._judged.append(Judged(row, loss := self._loss(*pair), classes, further))
+            self._gained.update(gained := kept(task, *pair[::-1]).given - labels.given)
+            if loss or labels.lost or gained:
+                ours_shown, theirs_shown = (each and each.to_dict() for each in pair)
+                self.differing.append((row, ours_shown, theirs_shown))
             self._given.update(labels.given)
             self._lost.update(labels.lost)
         self._served += _for_quality(task, results)
@@ -177,9 +183,14 @@ class EncoderComparison(Comparison):
             vectors=of_vectors(*map(np.array, both)) if info.vectors else None,
             by_class=tuple(class_losses(parts, np.array(losses))),
             labels=tuple(
-                LabelCount(label=label, given=given, kept=given - self._lost[label])
+                LabelCount(
+                    label=label,
+                    given=given,
+                    kept=given - self._lost[label],
+                    gained=self._gained[label],
+                )
                 for label in task.promised
-                if (given := self._given[label])
+                if (given := self._given[label]) or self._gained[label]
             ),
         )
 

@@ -105,6 +105,7 @@ class TextComparison(Comparison):
 
     def losses(self) -> tuple[list[float], list[Judged]]:
         (served, original), rows = self._texts, self._rows
+        self.differing = [x for x in zip(rows, served, original, strict=True) if x[1] != x[2]]
         self._distances = self._losses = TextJudge(self._distance, original).losses(served)
         if self._consistency == "risk":
             served, original = ([side[i] for i in self._references] for side in self._texts)

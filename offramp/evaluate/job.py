@@ -1,7 +1,10 @@
 """An evaluation from end to end: both models run a file, and their answers are compared."""
 
+import json
+import os
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +13,11 @@ import numpy as np
 from offramp.calibrate.guarantee.pvalues import binomial_interval, mean_interval
 from offramp.calibrate.inherit import last_columns
 from offramp.data.formats import rereadable
-from offramp.data.keys import open_ledger
-from offramp.data.rows import Source, read_rows
+from offramp.data.keys import missing_key, open_ledger
+from offramp.data.rows import Row, Source, read_rows
 from offramp.data.units import SEED
-from offramp.evaluate.check import monitored
-from offramp.evaluate.comparison import CONFIDENCE, Comparison, Evaluation
+from offramp.evaluate.check import CONFIDENCE, draws_of, monitored, proven
+from offramp.evaluate.comparison import Comparison, Evaluation
 from offramp.evaluate.encoder import EncoderComparison
 from offramp.evaluate.generation import TextComparison
 from offramp.progress import Bar
@@ -39,7 +42,12 @@ def evaluate(
     batch_size: int = 32,
     distance: Given = None,
     check: bool = False,
+    prove: bool = False,
+    differing: str | Path | None = None,
 ) -> Evaluation:
+    tests = "--prove" if prove else "--check" if check else None
+    if differing is not None and (Path(differing).exists() or not Path(differing).parent.is_dir()):
+        raise OfframpError(f"--differing must name a new file in a folder, and {differing} is not")
     look_up(BACKENDS, backend, "backend")
     Bundle(root, read_manifest(root)).require_whole()  # before standard input is waited for
     count, most, data = (
@@ -55,12 +63,15 @@ def evaluate(
         (policy, certificate), ledger = bundle.target(backend), open_ledger(bundle, rows)
         kind: Any = EncoderComparison if isinstance(bundle, Bundle) else TextComparison
         both: Comparison = kind(bundle, policy, certificate, rows, distance)
-        if check and both.loss_name != certificate.loss:
-            raise OfframpError(f"--check tests the promise, whose loss is {certificate.loss}")
-        if check and both.lacking:
+        if tests and both.loss_name != certificate.loss:
+            raise OfframpError(f"{tests} tests the promise, whose loss is {certificate.loss}")
+        if tests and both.lacking:
             raise OfframpError(
-                f"no row has {both.lacking}, and this bundle's promise needs them for --check"
+                f"no row has {both.lacking}, and this bundle's promise needs them for {tests}"
             )
+        if prove and ledger.lacks_key:
+            cause = "--prove cannot leave out the rows that the bundle has seen"
+            raise missing_key(ledger, cause, "use --check")
         served = open_pipeline(bundle, policy, BACKENDS[backend], count)
         canaries.checked(certificate, served, bundle)
         original = full_model(bundle, "cpu", count, certificate)
@@ -72,6 +83,10 @@ def evaluate(
         if not both.depths:
             raise OfframpError("no row has a context")
         (losses, judged), left = both.losses(), Counter(both.depths)
+        if differing is not None:
+            _write(Path(differing), both.differing)
+        is_seen = ledger.seen()  # rows that chose the plan are no evidence for it
+        unseen = [each for each in judged if prove and not is_seen(each.row)]
         return both.evaluation(
             rows=len(rows),
             interval=_interval(losses, both.graded) if losses else None,
@@ -82,10 +97,23 @@ def evaluate(
             exits={n: left[n] for n in sorted({*left, *(stage.depth for stage in policy.stages)})},
             truncated=both.truncated,
             seen=ledger.count_seen(rows),
-            check=monitored(certificate, ledger, judged) if check else None,
+            check=monitored(certificate, draws_of(certificate, ledger, judged)) if check else None,
+            proof=proven(certificate, draws_of(certificate, ledger, unseen), both.graded)
+            if prove
+            else None,
         )
 
     return reading(root, of)
+
+
+def _write(path: Path, differing: list[tuple[Row, Any, Any]]) -> None:
+    """Writes JSON Lines, which only their owner may read, since they hold users' texts."""
+    with open(path, "x", opener=partial(os.open, mode=0o600)) as file:
+        for row, served, original in differing:
+            given = row.input._asdict().items() if hasattr(row.input, "_asdict") else ()
+            fields = {name: value for name, value in given if isinstance(value, str | tuple)}
+            found = {"where": row.where, **fields, "served": served, "original": original}
+            print(json.dumps(found), file=file)
 
 
 def _interval(losses: list[float], graded: bool) -> tuple[float, float]:

@@ -46,8 +46,10 @@ class Chat:
                 f"{source}'s chat template does more than wrap the message{self.advice}"
             )
         strip = padded == plain
+        first = self.messages(marks)[0]
         found = Prompt(
             chat=True,
+            system=first["content"] if first["role"] == "system" else None,
             opening=parts[0],
             middle="".join(parts[1:-1]),
             closing=parts[-1],

@@ -15,7 +15,7 @@ IR_VERSION = 12
 CONTRIB = "com.microsoft"
 # Any other operator's first output has the type of its data input. `Graph.cast` types its own.
 RESULT_TYPES = {
-    **dict.fromkeys(("Less", "LessOrEqual", "Equal"), "bool"),
+    **dict.fromkeys(("Less", "LessOrEqual", "Equal", "Greater", "GreaterOrEqual"), "bool"),
     **dict.fromkeys(("ArgMax", "NonZero", "Shape"), "int64"),
     **dict.fromkeys(("ConstantOfShape", "DequantizeLinear", "MatMulIntegerToFloat"), "float32"),
     "QuantizeLinear": "uint8",
@@ -38,13 +38,13 @@ class Graph:
 
     def input(self, name: str, dtype: str, shape: Shape) -> str:
         if name not in (value.name for value in self._graph.input):
-            self._graph.input.append(_value_info(name, dtype, shape))
+            self._graph.input.append(value_info(name, dtype, shape))
             self.types[name] = dtype
         return name
 
     def output(self, name: str, value: str, shape: Shape, dtype: str = "float32") -> None:
         self._outputs[value] = name
-        self._graph.output.append(_value_info(name, dtype, shape))
+        self._graph.output.append(value_info(name, dtype, shape))
 
     def op(self, kind: str, *inputs: str, **options: Any) -> str:
         """Add a node, and return the first of its outputs."""
@@ -74,7 +74,7 @@ class Graph:
         name = self._values[weight]
         return str(next(node.input[0] for node in self._graph.node if name in node.input[1:]))
 
-    def constant(self, value: float | Sequence[int], dtype: str = "int64") -> str:
+    def constant(self, value: float | Sequence[float], dtype: str = "int64") -> str:
         key = (repr(value), dtype)
         if key not in self._values:
             tensor = numpy_helper.from_array(np.array(value, dtype), self._name(key, "constant"))
@@ -111,23 +111,26 @@ class Graph:
         return self.cast(value, dtype) if isinstance(value, str) else self.constant(value, dtype)
 
     def serialize(self) -> bytes:
+        contrib = any(node.domain == CONTRIB for node in self._graph.node)
+        return bytes(self._model(contrib).SerializeToString())
+
+    def _model(self, contrib: bool) -> onnx.ModelProto:
         for node in self._graph.node:
             node.input[:] = [self._outputs.get(name, name) for name in node.input]
             node.output[:] = [self._outputs.get(name, name) for name in node.output]
         opsets = [helper.make_opsetid("", OPSET)]
-        if any(node.domain == CONTRIB for node in self._graph.node):
+        if contrib:
             opsets.append(helper.make_opsetid(CONTRIB, 1))
-        model = helper.make_model(
+        return helper.make_model(
             self._graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="offramp"
         )
-        return bytes(model.SerializeToString())
 
     def _name(self, key: object, stem: str) -> str:
         self._values[key] = f"{stem}_{len(self._values)}"
         return self._values[key]
 
 
-def _value_info(name: str, dtype: str, shape: Shape) -> onnx.ValueInfoProto:
+def value_info(name: str, dtype: str, shape: Shape | None) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, _element_type(dtype), shape)
 
 

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import jinja2
 import numpy as np
+from markupsafe import Markup
 
 from offramp.profile.latency import Samples
 from offramp.profile.schema import ORIGINAL, SERVED, Profile
 from offramp.profile.systems import unsplit
 from offramp.profile.tolerance_curve import Outlook, Point, widest_tolerance
 from offramp.runtime.bundle.files import AnyBundle
+from offramp.runtime.errors import UNPRINTABLE
 
 MOST_CHARACTERS = 600  # of a text that is shown
 
@@ -33,6 +35,7 @@ def page(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
+        finalize=_shown,
     )
     # The run that the curve's costs were measured like.
     threads, size = profile.runs[-1].threads, profile.runs[0].batch_size
@@ -53,6 +56,14 @@ def page(
         spreads=[_spread(each) for each in samples],
         most=MOST_CHARACTERS,
     )
+
+
+def _shown(value: object) -> object:
+    """Drops the characters with which a user's text could hide or reorder the page's."""
+    if not isinstance(value, str):
+        return value
+    kept = UNPRINTABLE.sub(lambda x: x[0] if x[0] in "\n\t" else "", value)
+    return Markup(kept) if isinstance(value, Markup) else kept
 
 
 def _steps(points: Sequence[Point], now: Point) -> Chart:

@@ -11,7 +11,9 @@ from typing import TypeVar
 T = TypeVar("T")
 
 # Control characters, and those that reorder a line or start another.
-UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+UNPRINTABLE = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
 
 class OfframpError(Exception):

@@ -1,6 +1,7 @@
 """One bundle in memory: it runs checked inputs, or has its original run those it cannot cover."""
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -39,6 +40,8 @@ class Loaded:
         self.digest = digest  # of the original model: see `swapping.original_of`
         self.auditor: Auditor | None = None
         self.original: Loaded | None = None  # if it may have to answer
+        self.open_original: Callable[[], Loaded]  # set with a certificate
+        self._opening = threading.Lock()
         self.takes_over = False  # the original answers everything after an alarm
         scheduler = serving(self.info.task).scheduler
         self.work = Work(pipeline, partial(scheduler, pipeline, self._covered(max_batch)))
@@ -48,6 +51,14 @@ class Loaded:
         """The one that a new call goes to."""
         alarmed = self.takes_over and self.auditor and self.auditor.alarmed
         return self.original if alarmed and self.original else self
+
+    def whole(self) -> "Loaded":
+        """Gives the original, which is loaded the first time that a call asks for it."""
+        if self.certificate is None:
+            return self
+        with self._opening:
+            self.original = self.original or self.open_original()
+        return self.original
 
     def warm_up(self, batch_size: int) -> None:
         for each in filter(None, (self, self.original)):
@@ -68,7 +79,8 @@ class Loaded:
             return certified
         self.require(generation=True)
         if require_count("max_new_tokens", max_new_tokens) != certified and self.certificate:
-            warn(f"the certificate covers max_new_tokens={certified}, not {max_new_tokens}")
+            # Python shows each text once, so one that quoted the caller could flood a log.
+            warn(f"the certificate covers max_new_tokens={certified}, and no other number")
         return int(max_new_tokens)
 
     def with_top_k(self, inputs: list[Any], top_k: int | None) -> list[Any]:

@@ -1,8 +1,9 @@
 """From a bundle's folder to what a `Model` serves."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from offramp.runtime.audit.auditor import Audit, Auditor, log
 from offramp.runtime.backends.table import BACKENDS
@@ -67,6 +68,9 @@ def _certified(
     digest, audit = original_of(bundle), options.audit
     served.go_live(certificate)
     loaded = Loaded(served, certificate, options.max_batch, digest)
+    # A link to the folder may be pointed at the next release meanwhile.
+    root = bundle.root.resolve()
+    loaded.open_original = partial(_original, root, bundle.info, digest, certificate, options)
     loaded.takes_over = audit is not None and audit.on_alarm == "full"
     answers = loaded.takes_over or (needs_original(certificate) and not bundle.manifest.slim)
     if not (audit or answers):
@@ -79,3 +83,19 @@ def _certified(
         if loaded.auditor.alarmed:
             log.error("%s", loaded.auditor.alarm_message)
     return loaded
+
+
+def _original(
+    root: Path, info: Any, digest: str | None, certificate: Certificate, options: Options
+) -> Loaded:
+    def read(bundle: AnyBundle) -> Loaded:
+        bundle.require_whole()
+        if (bundle.info, original_of(bundle)) != (info, digest):
+            raise OfframpError(
+                "the bundle's folder now holds another export, so `full` cannot give this "
+                "model's original; load it again"
+            )
+        reference = full_model(bundle, options.backend, options.threads, certificate)
+        return Loaded(reference, None, options.max_batch, digest)
+
+    return reading(root, read)

@@ -1,13 +1,16 @@
 """`offramp.load`, and the model that it returns."""
 
+import asyncio
 import os
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
 
+from offramp.runtime import stand_ins
 from offramp.runtime.audit.auditor import Audit, AuditStatus
 from offramp.runtime.backends.cpu import release_memory
 from offramp.runtime.backends.engine import Array
@@ -25,6 +28,8 @@ from offramp.runtime.loaded import MAX_BATCH, Loaded
 from offramp.runtime.loading import MAX_QUEUE, Options, load_folder
 from offramp.runtime.pipeline import Pipeline
 from offramp.runtime.swapping import difference
+from offramp.runtime.tasks.embeddings import unit
+from offramp.runtime.threads import Pool, resolve
 
 
 class Model:
@@ -32,7 +37,8 @@ class Model:
 
     `predict`, `generate` and `stream` work on the caller's thread. The others queue their inputs,
     which then share batches with those of other callers. Each call sees one bundle from its start
-    to its end, whatever `swap` does meanwhile.
+    to its end, whatever `swap` does meanwhile. With `full=True` the original answers, which is
+    loaded for the first such call and then kept.
     """
 
     def __init__(self, loaded: Loaded, options: Options) -> None:
@@ -40,7 +46,7 @@ class Model:
         self._info, self._options = loaded.info, options
         self._last: tuple[Certificate | None, AuditStatus | None] = None, None  # for after `close`
         self._batcher = Batcher(options.max_queue)
-        self._changing = threading.Lock()
+        self._changing, self._opener = threading.Lock(), Pool("offramp-opener")
         self._pid, self._warm = os.getpid(), False
 
     @property
@@ -57,7 +63,12 @@ class Model:
         return loaded.auditor.status if loaded.auditor else None
 
     def predict(
-        self, inputs: Iterable[Input], batch_size: int = 32, *, top_k: int | None = None
+        self,
+        inputs: Iterable[Input],
+        batch_size: int = 32,
+        *,
+        top_k: int | None = None,
+        full: bool = False,
     ) -> list[Any]:
         """One result per input, in order. Its attributes depend on the bundle's task.
 
@@ -67,7 +78,7 @@ class Model:
         that names none of its own.
         """
         self._open().require(generation=False)
-        return answers(self, inputs, batch_size, top_k=top_k)
+        return answers(self, inputs, batch_size, top_k=top_k, full=full)
 
     def rank(
         self,
@@ -75,14 +86,16 @@ class Model:
         documents: Iterable[str],
         top_k: int | None = None,
         return_documents: bool = False,
+        *,
+        full: bool = False,
     ) -> list[dict[str, Any]]:
         """`corpus_id`, `score` and `exit_layer` of each document, best first.
 
         As sentence-transformers' `CrossEncoder.rank`. Scores fall with the rank. `truncated`,
-        `rerun` and `unfamiliar` are there when they are true. A cut document that `top_k` leaves
-        out is named in a warning.
+        `rerun` and `unfamiliar` are there when they are true. There is a warning if `top_k` leaves
+        out a document that was cut.
         """
-        loaded = self._open()
+        loaded = self._open(full)
         if loaded.info.kind is not Kind.QUERIES:
             raise OfframpError(f"this bundle's task is {loaded.info.task}, not reranking")
         asked = parse_input(
@@ -91,7 +104,7 @@ class Model:
         found = loaded.answer([asked], MAX_BATCH)[0].with_falling_scores()
         cut = found.truncated_documents
         if sum(cut) > sum(cut[i] for i in found.order):
-            warn(found.cut_note(loaded.info.tokenization.max_length))
+            warn("`top_k` left out a document that was cut to the limit; `predict` says which")
         return [
             {"corpus_id": i, "score": found.scores[i], "exit_layer": found.exit_layers[i]}
             | found.flags_of(i)
@@ -100,13 +113,18 @@ class Model:
         ]
 
     def embed(
-        self, texts: Iterable[Input], batch_size: int = 32, *, prompt_name: str | None = None
+        self,
+        texts: Iterable[Input],
+        batch_size: int = 32,
+        *,
+        prompt_name: str | None = None,
+        full: bool = False,
     ) -> Array:
         """Gives [texts, dimensions] in float32, as sentence-transformers' `encode` does.
 
         `prompt_name` chooses among the model's saved prompts. The certificate covers them all.
         """
-        loaded = self._open()
+        loaded = self._open(full)
         if (vectors := loaded.info.vectors) is None:
             raise OfframpError(f"this bundle's task is {loaded.info.task}, not embedding")
         inputs = [
@@ -117,7 +135,12 @@ class Model:
         return np.array(found, np.float32).reshape(-1, vectors.dimensions)
 
     def generate(
-        self, inputs: Iterable[Input], batch_size: int = 16, *, max_new_tokens: int | None = None
+        self,
+        inputs: Iterable[Input],
+        batch_size: int = 16,
+        *,
+        max_new_tokens: int | None = None,
+        full: bool = False,
     ) -> list[Generation]:
         """The text for each input, in order. The bundle adds its prefix and template.
 
@@ -126,11 +149,13 @@ class Model:
         for smaller batches lowers `batch_size`.
         """
         self._open().require(generation=True)
-        return answers(self, inputs, batch_size, max_new_tokens)
+        return answers(self, inputs, batch_size, max_new_tokens, full=full)
 
-    def stream(self, text: Input, *, max_new_tokens: int | None = None) -> TextStream:
+    def stream(
+        self, text: Input, *, max_new_tokens: int | None = None, full: bool = False
+    ) -> TextStream:
         """One input's text in pieces, as they become known. Joined, they are `generate`'s."""
-        (loaded := self._open()).require(generation=True)
+        (loaded := self._open(full)).require(generation=True)
         limit = loaded.token_limit(max_new_tokens)
         return loaded.stream(parse_input(text, loaded.info.kind, "the input"), limit)
 
@@ -141,23 +166,29 @@ class Model:
         timeout: float | None = None,
         max_new_tokens: int | None = None,
         top_k: int | None = None,
+        full: bool = False,
     ) -> Future[Any]:
         """Queue one input. The future gets the result of `predict` or `generate` as its row exits.
 
         It can be cancelled until then. A full queue raises `OverloadError` at once, and after
         `timeout` seconds the future fails with `DeadlineError`.
         """
-        loaded = self._open()
+        loaded = self._open(full)
         limit = loaded.token_limit(max_new_tokens)
         rows = loaded.with_top_k([parse_input(text, loaded.info.kind, "the input")], top_k)
         return loaded.queue(self._batcher, rows, timeout, limit)[0]
 
     async def apredict(
-        self, inputs: Iterable[Input], *, timeout: float | None = None, top_k: int | None = None
+        self,
+        inputs: Iterable[Input],
+        *,
+        timeout: float | None = None,
+        top_k: int | None = None,
+        full: bool = False,
     ) -> list[Any]:
         """`predict` through the queue, as `submit` describes. Cancel the task to cancel it."""
         self._open().require(generation=False)
-        return await queued_answers(self, inputs, timeout, top_k=top_k)
+        return await queued_answers(self, inputs, timeout, top_k=top_k, full=full)
 
     async def agenerate(
         self,
@@ -165,19 +196,59 @@ class Model:
         *,
         timeout: float | None = None,
         max_new_tokens: int | None = None,
+        full: bool = False,
     ) -> list[Generation]:
         """`generate` through the queue."""
         self._open().require(generation=True)
-        return await queued_answers(self, inputs, timeout, max_new_tokens)
+        return await queued_answers(self, inputs, timeout, max_new_tokens, full=full)
 
     def astream(
-        self, text: Input, *, timeout: float | None = None, max_new_tokens: int | None = None
+        self,
+        text: Input,
+        *,
+        timeout: float | None = None,
+        max_new_tokens: int | None = None,
+        full: bool = False,
     ) -> Stream:
         """`stream` through the queue. Its `result` is set once the last piece has been read."""
-        (loaded := self._open()).require(generation=True)
+        (loaded := self._open(full)).require(generation=True)
         limit = loaded.token_limit(max_new_tokens)
         rows = [parse_input(text, loaded.info.kind, "the input")]
         return Stream(lambda post: loaded.queue(self._batcher, rows, timeout, limit, post)[0])
+
+    def __call__(
+        self,
+        inputs: Any = None,
+        candidate_labels: Any = None,
+        *,
+        batch_size: int = 32,
+        full: bool = False,
+        **settings: Any,
+    ) -> Any:
+        """Answers in the shape of transformers' pipeline for the bundle's task."""
+        settings["candidate_labels"] = candidate_labels
+        return stand_ins.as_pipeline(self._open(full), inputs, batch_size, settings)
+
+    def encode(
+        self,
+        sentences: str | Iterable[str],
+        prompt_name: str | None = None,
+        *,
+        batch_size: int = 32,
+        normalize_embeddings: bool = False,
+        full: bool = False,
+        **settings: Any,
+    ) -> Array:
+        """Does what sentence-transformers' `encode` does: one text gives one vector."""
+        stand_ins.require_usual(settings, stand_ins.OF_ARRAYS)
+        texts = [sentences] if isinstance(sentences, str) else sentences
+        found = self.embed(texts, batch_size, prompt_name=prompt_name, full=full)
+        found = unit(found) if normalize_embeddings else found
+        return found[0] if isinstance(sentences, str) else found
+
+    def as_cross_encoder(self) -> stand_ins.PairScorer:
+        """Gives an object with the `predict` and `rank` of a `CrossEncoder`."""
+        return stand_ins.PairScorer(self._open, self.rank)
 
     def warm_up(self) -> None:
         """On a GPU, capture the shapes of up to `max_batch` rows and 512 tokens, so that no request
@@ -214,6 +285,7 @@ class Model:
             self._loaded = None
             return
         self._batcher.close()
+        self._opener.close()
         with self._changing:
             if self._loaded and self._loaded.auditor:
                 self._loaded.auditor.close()
@@ -227,11 +299,11 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self) -> Loaded:
+    def _open(self, full: bool = False) -> Loaded:
         if (loaded := self._loaded) is None:
             raise OfframpError("this model is closed")
         self._check_process()
-        return loaded.current
+        return loaded.whole() if full else loaded.current
 
     def _check_process(self) -> None:
         if os.getpid() != self._pid:
@@ -271,9 +343,10 @@ def answers(
     batch_size: int = MAX_BATCH,
     max_new_tokens: int | None = None,
     top_k: int | None = None,
+    full: bool = False,
 ) -> list[Any]:
     """Does what `predict` or `generate` does, whichever the model is for."""
-    loaded = model._open()
+    loaded = model._open(full)
     limit, parsed = loaded.token_limit(max_new_tokens), parse_inputs(inputs, loaded.info.kind)
     return loaded.answer(loaded.with_top_k(parsed, top_k), batch_size, limit)
 
@@ -284,12 +357,23 @@ async def queued_answers(
     timeout: float | None = None,
     max_new_tokens: int | None = None,
     top_k: int | None = None,
+    full: bool = False,
 ) -> list[Any]:
     """Does what `apredict` or `agenerate` does, whichever the model is for."""
-    loaded, batcher = model._open(), model._batcher
+    loaded, batcher = await original_for(model) if full else model._open(), model._batcher
     limit = loaded.token_limit(max_new_tokens)
     parsed = parse_inputs(inputs, loaded.info.kind, batcher.most_waiting)
     return await results(loaded.queue(batcher, loaded.with_top_k(parsed, top_k), timeout, limit))
+
+
+async def original_for(model: Model) -> Loaded:
+    """Loads the original on another thread, so that the event loop goes on meanwhile."""
+    loaded, future = model._open(), Future[Loaded]()
+    if loaded.certificate is None or loaded.original:
+        return loaded.original or loaded
+    future.set_running_or_notify_cancel()
+    model._opener.submit(partial(resolve, loaded.whole, future))
+    return await asyncio.wrap_future(future)
 
 
 def info_of(model: Model) -> ModelInfo | GeneratorInfo:

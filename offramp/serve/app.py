@@ -13,9 +13,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.errors import OfframpError
+from offramp.runtime.model import info_of
 from offramp.runtime.version import __version__
-from offramp.serve import embeddings, inference, models, plain, rerank
+from offramp.serve import completions, embeddings, inference, labels, models, plain, rerank
 from offramp.serve.responses import STATUSES, as_json, error_body, failure
 from offramp.serve.service import Service
 
@@ -33,8 +35,12 @@ def create_app(service: Service, api_key: str | None = None) -> FastAPI:
     app.include_router(own := plain.routes(service))
     if service.ranks:
         app.include_router(rerank.routes(service))
-    if service.embeds:
+    elif service.embeds:
         app.include_router(embeddings.routes(service))
+    elif not service.generates:
+        app.include_router(labels.routes(service))
+    elif info_of(service.model).kind is Kind.TEXTS:  # a question needs its context beside it
+        app.include_router(completions.routes(service))
     app.include_router(models.routes(service))
     app.include_router(inference.routes(service))
 
@@ -93,7 +99,7 @@ class Gate:
             self._metrics.latency.labels(route, status).observe(perf_counter() - began)
 
     async def _responder(self, scope: Scope, receive: Receive) -> ASGIApp:
-        if not self._allowed(scope):
+        if not allowed(scope, self._key):
             cause = error_body(
                 scope["path"], 401, "send the API key as `Authorization: Bearer KEY`"
             )
@@ -107,13 +113,12 @@ class Gate:
             return await failure(None, error)
         return response
 
-    def _allowed(self, scope: Scope) -> bool:
-        if self._key is None:
-            return True
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if scope["method"] == "GET" and OPEN.fullmatch(path):
-            return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and secrets.compare_digest(
-            key.encode(), self._key.encode()
-        )
+
+def allowed(scope: Scope, api_key: str | None) -> bool:
+    if api_key is None:
+        return True
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    if scope["method"] == "GET" and OPEN.fullmatch(path):
+        return True
+    scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+    return scheme.lower() == "bearer" and secrets.compare_digest(key.encode(), api_key.encode())

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,21 +16,19 @@ from offramp.runtime.model import info_of
 from offramp.runtime.tasks.embeddings import Embedding, unit
 from offramp.serve.plain import ERRORS, described
 from offramp.serve.responses import warned
-from offramp.serve.service import Service
+from offramp.serve.service import RequestBody, Service
 
 TEXT = "A warm, funny film."
 
 
-class EmbeddingOptions(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
+class EmbeddingOptions(RequestBody):
     dimensions: int | None = Field(None, description="Only the model's own number")
     prompt_name: str | None = Field(None, description="One of the model's saved prompts")
 
 
 class EmbedBody(EmbeddingOptions):
     inputs: Any = Field(description="A text, or a list of them")
-    normalize: bool = True
+    normalize: bool = Field(True, description="A model that normalizes by itself always does")
     truncate: bool | None = Field(None, description="If false, a text that is too long is refused")
     truncation_direction: str | None = None
     encoding_format: Literal["float"] | None = None
@@ -38,7 +36,6 @@ class EmbedBody(EmbeddingOptions):
 
 class OpenAi(EmbeddingOptions):
     input: Any = Field(description="A text, or a list of them")
-    model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
     user: str | None = Field(None, description="It changes no answer, and is not kept")
 
@@ -58,21 +55,23 @@ def routes(service: Service) -> APIRouter:
         if not (texts := given if isinstance(given, list) else [given]):
             raise OfframpError("there is no text to embed")
         if any(isinstance(each, int | list) for each in texts):
-            raise OfframpError("send texts, and not token ids, which may be another tokenizer's")
-        service.check_rows(len(texts))
+            raise OfframpError(
+                "send texts, and not token ids, which may be another tokenizer's; in LangChain, "
+                "set check_embedding_ctx_length=False"
+            )
+        service.check_rows(len(texts), "; lower the client's batch size (LangChain's chunk_size)")
         inputs = [{"text": text, "prompt_name": asked.prompt_name} for text in texts]
-        return await service.answer(request, inputs, service.settings(None, None))
+        return await service.answer(request, inputs, service.settings(full=asked.full))
 
+    @router.post("/", include_in_schema=False)
     @router.post("/embed", responses=ERRORS, openapi_extra=described(EmbedBody, {"inputs": [TEXT]}))
     async def embed(request: Request) -> Response:
         """A list of numbers for each text."""
-        asked = EmbedBody.model_validate_json(await service.body(request))
+        asked = await service.asked(request, EmbedBody)
         service.check_direction(asked.truncation_direction)
         vectors, limit = described_model()
-        if vectors.normalized and not asked.normalize:
-            raise OfframpError("this model normalizes its vectors itself; leave out `normalize`")
         found = await embedded(request, asked, asked.inputs)
-        if (cut := _cut(found, limit)) and asked.truncate is False:
+        if (cut := service.cut_note(found)) and asked.truncate is False:
             raise HTTPException(413, f"a text has more than {limit} tokens")
         rows = np.array([each.embedding for each in found], np.float32)
         rows = unit(rows) if asked.normalize and not vectors.normalized else rows
@@ -83,8 +82,7 @@ def routes(service: Service) -> APIRouter:
     @router.post("/v1/embeddings", responses=ERRORS, openapi_extra=described(OpenAi, example))
     async def openai_embeddings(request: Request) -> Response:
         """Answers as OpenAI's route does. Vectors are normalized only if the model does that."""
-        asked = OpenAi.model_validate_json(await service.body(request))
-        service.require_model(asked.model)
+        asked = await service.asked(request, OpenAi)
         found = await embedded(request, asked, asked.input)
         written = _in_base64 if asked.encoding_format == "base64" else list
         data = [
@@ -93,15 +91,10 @@ def routes(service: Service) -> APIRouter:
         ]
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(x.tokens for x in found))
         body = {"object": "list", "data": data, "model": service.name, "usage": usage}
-        return warned(body, _cut(found, described_model()[1]))
+        return warned(body, service.cut_note(found))
 
     return router
 
 
 def _in_base64(vector: tuple[float, ...]) -> str:
     return base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
-
-
-def _cut(found: list[Embedding], limit: int) -> str | None:
-    count = sum(each.truncated for each in found)
-    return f"{count:,} of the texts were cut to {limit} tokens" if count else None

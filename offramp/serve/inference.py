@@ -59,6 +59,7 @@ class Parameters(Message):
     timeout: int = Field(default=0, ge=0, lt=2**64)  # microseconds, as in Triton
     max_new_tokens: int | None = Field(default=None, ge=1)
     top_k: int | None = Field(default=None, ge=1)
+    full: bool = False
     classification: int = 0
     shared_memory_region: str | None = None
 
@@ -123,7 +124,9 @@ def routes(service: Service) -> APIRouter:
             raise OfframpError("an output is asked for twice")
         datatypes = [look_up(offered, each.name, "output") for each in wanted]
         given = asked.parameters
-        settings = service.settings(given.timeout / 1e6, given.max_new_tokens, given.top_k)
+        settings = service.settings(
+            given.timeout / 1e6, given.max_new_tokens, given.top_k, given.full
+        )
         limit = info_of(service.model).tokenization.max_length
         results = await service.answer(request, _rows(service, asked, body[int(size) :]), settings)
 

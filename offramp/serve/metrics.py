@@ -1,7 +1,7 @@
 """Prometheus metrics, in a registry of their own so that a host's is left alone."""
 
 from collections import Counter as Tally
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -17,6 +17,7 @@ class Metrics(Collector):
     def __init__(self, model: Model) -> None:
         self._model, self.registry = model, CollectorRegistry()
         self._exits, self._truncated, self.in_progress = Tally[int](), 0, 0
+        self._labels = Tally[str]()
         self._inputs = self._reruns = self._unfamiliar = 0
         self.latency = Histogram(
             "offramp_request_seconds",
@@ -37,6 +38,7 @@ class Metrics(Collector):
             self._reruns += getattr(result, "rerun", False)
             self._unfamiliar += getattr(result, "unfamiliar", False)
             self._truncated += result.truncated
+            self._labels.update(_labels_of(result))
 
     def collect(self) -> Iterator[Metric]:
         model, certificate = self._model, self._model.certificate
@@ -49,6 +51,13 @@ class Metrics(Collector):
         ):
             exits.add_metric([str(layer)], self._exits[layer])
         yield exits
+        if self._labels:
+            labels = CounterMetricFamily(
+                "offramp_labels", "Inputs that were given each label", labels=["label"]
+            )
+            for label, count in self._labels.items():
+                labels.add_metric([label], count)
+            yield labels
         counters = {
             "inputs": ("Inputs that were answered", self._inputs),
             "truncated": ("Inputs that were cut to the token limit", self._truncated),
@@ -89,3 +98,27 @@ class Metrics(Collector):
         for family, table in ((CounterMetricFamily, counters), (GaugeMetricFamily, gauges)):
             for name, (meaning, value) in table.items():
                 yield family(f"offramp_{name}", meaning, value=value)
+
+
+class ByModel(Collector):
+    """The metrics of several bundles, told apart by the label `model`."""
+
+    def __init__(self, metrics: Mapping[str, Metrics]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for name, each in self._metrics.items():
+            for found in each.registry.collect():
+                new = Metric(found.name, found.documentation, found.type)
+                families.setdefault(found.name, new).samples += [
+                    x._replace(labels={"model": name, **x.labels}) for x in found.samples
+                ]
+        yield from families.values()
+
+
+def _labels_of(result: Any) -> Iterable[str]:
+    """They are the bundle's own, so that no client can add series."""
+    if hasattr(result, "entities"):
+        return {each.entity_group for each in result.entities}
+    return getattr(result, "labels", [result.label] if hasattr(result, "label") else [])

@@ -17,14 +17,18 @@ from offramp.serve.service import Service
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
-def routes(service: Service) -> APIRouter:
-    router = APIRouter()
-    card = {
+def card_of(service: Service) -> dict[str, Any]:
+    return {
         "id": service.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "offramp",
     }
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+    card = card_of(service)
 
     @router.get("/v1/models")
     async def models() -> Response:

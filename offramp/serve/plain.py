@@ -8,16 +8,16 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from offramp.runtime.batching.awaiting import Stream
-from offramp.runtime.bundle.schema import GENERATION, Kind
+from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.inputs.parsing import PAIR_NAMES
 from offramp.runtime.model import info_of, require_scores
 from offramp.runtime.tasks.labels import printed
-from offramp.serve.responses import as_json
-from offramp.serve.service import Service
+from offramp.serve.responses import as_events, as_json
+from offramp.serve.service import RequestBody, Service
 
 EXAMPLES: dict[Kind, Any] = {
     Kind.TEXTS: "A warm, funny film.",
@@ -38,8 +38,8 @@ ERRORS: dict[int | str, dict[str, Any]] = {
 }
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+class Body(RequestBody):
+    model_config = ConfigDict(allow_inf_nan=False)
 
     # The runtime checks each input, and names the one at fault.
     inputs: Any = Field(
@@ -79,10 +79,10 @@ def routes(service: Service) -> APIRouter:
 
     async def predict(request: Request) -> Response:
         """One result for each input, in order, with the fields that `offramp run` prints."""
-        asked = ClassifyBody.model_validate_json(await service.body(request))
+        asked = await service.asked(request, ClassifyBody)
         if asked.all_scores:
             require_scores(service.model, "all_scores")
-        settings = service.settings(asked.timeout, None, asked.top_k)
+        settings = service.settings(asked.timeout, None, asked.top_k, asked.full)
         return await answered(request, asked, settings, asked.all_scores)
 
     async def generate(request: Request) -> Response:
@@ -91,18 +91,15 @@ def routes(service: Service) -> APIRouter:
         With `stream`, each event is `{"piece": ...}`, and the last `{"result": ...}` or
         `{"error": ...}`.
         """
-        asked = GenerateBody.model_validate_json(await service.body(request))
-        settings = service.settings(asked.timeout, asked.max_new_tokens)
+        asked = await service.asked(request, GenerateBody)
+        settings = service.settings(asked.timeout, asked.max_new_tokens, full=asked.full)
         if not asked.stream:
             return await answered(request, asked, settings)
         if len(asked.rows) != 1:
             raise OfframpError(f"a stream takes one input, got {len(asked.rows):,}")
-        events = _events(service, service.model.astream(asked.rows[0], **settings), settings)
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+        return as_events(_events(service, await service.stream(asked.rows[0], settings), settings))
 
-    generates = info_of(service.model).task == GENERATION
-    handler, body = (generate, GenerateBody) if generates else (predict, ClassifyBody)
+    handler, body = (generate, GenerateBody) if service.generates else (predict, ClassifyBody)
     example = {"inputs": [EXAMPLES[info_of(service.model).kind]]}
     router.add_api_route(
         f"/{handler.__name__}",
@@ -132,10 +129,10 @@ async def _events(service: Service, stream: Stream, settings: dict[str, Any]) ->
     last: dict[str, Any]
     try:
         async for piece in stream:
-            yield f"data: {json.dumps({'piece': piece})}\n\n"
+            yield json.dumps({"piece": piece})
         assert stream.result is not None
         service.metrics.answered([stream.result])
         last = {"result": stream.result.to_dict()} | service.uncovered(settings)
     except OfframpError as error:  # the status has been sent
         last = {"error": str(error)}
-    yield f"data: {json.dumps(last)}\n\n"
+    yield json.dumps(last)

@@ -1,29 +1,30 @@
 """Reranking as text-embeddings-inference has it, at `/rerank`, and as Cohere has it."""
 
+import asyncio
 import uuid
 from typing import Any, Literal
 
 import numpy as np
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.inputs.parsing import Query
-from offramp.runtime.model import info_of
+from offramp.runtime.model import info_of, pipeline_of
 from offramp.runtime.tasks import scores_of
 from offramp.runtime.tasks.ranking import Ranking, falling
 from offramp.serve.plain import ERRORS, described
 from offramp.serve.responses import as_json, warned
-from offramp.serve.service import Service
+from offramp.serve.service import RequestBody, Service
 
 QUERY, TEXTS = "What is a spider?", ["An arachnid.", "No."]
 
 
-class Rerank(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")  # and named in a warning
+class Rerank(RequestBody):
+    model_config = ConfigDict(extra="allow")  # and named in a warning
 
     query: str
     texts: list[str] = Field(min_length=1, fail_fast=True)
@@ -34,35 +35,26 @@ class Rerank(BaseModel):
     top_k: int | None = Field(None, ge=1, description="Return only so many")
 
 
-class Cohere(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-    model: str | None = None
+class Cohere(RequestBody):
     query: str
-    top_n: int | None = Field(None, ge=1, description="Return only so many")
-
-
-class CohereV1(Cohere):
     documents: list[str | dict[str, Any]] = Field(min_length=1, fail_fast=True)
+    top_n: int | None = Field(None, ge=1, description="Return only so many")
     return_documents: bool | None = None
     rank_fields: tuple[Literal["text"]] | None = None
     max_chunks_per_doc: Literal[1] | None = None
-
-
-class CohereV2(Cohere):
-    documents: list[str] = Field(min_length=1, fail_fast=True)
-    max_tokens_per_doc: int | None = Field(None, description="No less than the bundle's limit")
+    max_tokens_per_doc: int | None = Field(None, ge=1, description="It must cut no document")
+    priority: int | None = Field(None, description="It changes no answer, nor the order of work")
 
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
 
     async def ranked(
-        request: Request, query: str, texts: list[Any], top_k: int | None
+        request: Request, query: str, texts: list[Any], top_k: int | None, full: bool
     ) -> tuple[Ranking, str | None]:
         """Gives the ranking, and a warning if a text was cut."""
         asked, limit = Query(query, tuple(texts), top_k), max_length()
-        found: Ranking = (await service.answer(request, [asked], service.settings(None, None)))[0]
+        found: Ranking = (await service.answer(request, [asked], service.settings(full=full)))[0]
         return found, found.cut_note(limit)
 
     def max_length() -> int:
@@ -70,12 +62,13 @@ def routes(service: Service) -> APIRouter:
 
     example = {"query": QUERY, "texts": TEXTS}
 
+    @router.post("/", include_in_schema=False)
     @router.post("/rerank", responses=ERRORS, openapi_extra=described(Rerank, example))
     async def rerank(request: Request) -> Response:
         """`index`, `score` and `exit_layer` of each text, best first, and its flags if true."""
-        asked = Rerank.model_validate_json(await service.body(request))
+        asked = await service.asked(request, Rerank)
         service.check_direction(asked.truncation_direction)
-        found, cut = await ranked(request, asked.query, asked.texts, asked.top_k)
+        found, cut = await ranked(request, asked.query, asked.texts, asked.top_k, asked.full)
         if found.truncated and asked.truncate is False:
             raise HTTPException(413, f"a pair has more than {max_length()} tokens")
         scores = _scores(found, asked.raw_scores)
@@ -87,17 +80,18 @@ def routes(service: Service) -> APIRouter:
         ]
         return warned(ranks, service.uncovered({}, asked.model_extra or (), cut).get("warning"))
 
-    async def as_cohere(
-        request: Request, asked: Cohere, texts: list[Any], version: str, documents: list[Any]
-    ) -> Response:
-        """`documents` are sent back, if there are any."""
-        service.require_model(asked.model)
-        found, cut = await ranked(request, asked.query, texts, asked.top_n)
+    async def as_cohere(request: Request, version: str) -> Response:
+        asked = await service.asked(request, Cohere)
+        documents = [{"text": x} if isinstance(x, str) else x for x in asked.documents]
+        texts = [each.get("text") for each in documents]
+        found, cut = await ranked(request, asked.query, texts, asked.top_n, asked.full)
+        if (most := asked.max_tokens_per_doc) is not None and most < max_length():
+            await asyncio.to_thread(_require_within, service, texts, most)
         scores = _scores(found, raw=False)
         results = [
             {"index": i, "relevance_score": scores[i]}
             | ({"truncated": True} if found.truncated_documents[i] else {})
-            | ({"document": documents[i]} if documents else {})
+            | ({"document": documents[i]} if asked.return_documents else {})
             for i in found.order
         ]
         meta = {"api_version": {"version": version}} | ({"warnings": [cut]} if cut else {})
@@ -105,26 +99,28 @@ def routes(service: Service) -> APIRouter:
 
     example = {"query": QUERY, "documents": TEXTS}
 
-    @router.post("/v1/rerank", responses=ERRORS, openapi_extra=described(CohereV1, example))
+    @router.post("/v1/rerank", responses=ERRORS, openapi_extra=described(Cohere, example))
     async def cohere_v1(request: Request) -> Response:
         """Answers as Cohere's route does. A document is a text, or an object with a `text`."""
-        asked = CohereV1.model_validate_json(await service.body(request))
-        documents = [{"text": x} if isinstance(x, str) else x for x in asked.documents]
-        texts = [each.get("text") for each in documents]
-        return await as_cohere(request, asked, texts, "1", documents * bool(asked.return_documents))
+        return await as_cohere(request, "1")
 
-    @router.post("/v2/rerank", responses=ERRORS, openapi_extra=described(CohereV2, example))
+    @router.post("/v2/rerank", responses=ERRORS, openapi_extra=described(Cohere, example))
     async def cohere_v2(request: Request) -> Response:
-        """Answers as Cohere's route does."""
-        asked = CohereV2.model_validate_json(await service.body(request))
-        if asked.max_tokens_per_doc is not None and asked.max_tokens_per_doc < max_length():
-            raise OfframpError(
-                f"max_tokens_per_doc is below the {max_length()} tokens that this bundle is "
-                "certified to read; leave it out"
-            )
-        return await as_cohere(request, asked, asked.documents, "2", [])
+        """Takes the same fields as the first version, since LiteLLM sends those here."""
+        return await as_cohere(request, "2")
 
     return router
+
+
+def _require_within(service: Service, texts: list[Any], most: int) -> None:
+    task = pipeline_of(service.model).task
+    assert task is not None
+    for index, text in enumerate(texts):
+        if len(task.tokenizer.first_ids(text, most + 1)) > most:
+            raise OfframpError(
+                f"max_tokens_per_doc would cut document {index}, and this bundle is certified to "
+                f"read {task.info.tokenization.max_length} tokens; leave it out"
+            )
 
 
 def _scores(found: Ranking, raw: bool) -> dict[int, float]:

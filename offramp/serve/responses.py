@@ -1,13 +1,13 @@
 """JSON responses, and the status of each kind of error."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from offramp.runtime.errors import (
     DeadlineError,
@@ -34,6 +34,12 @@ def as_json(content: Any, status: int = 200, headers: Mapping[str, str] | None =
     return Response(json.dumps(content), status, headers, "application/json")
 
 
+def as_events(events: AsyncIterator[str]) -> Response:
+    lines = (f"data: {event}\n\n" async for event in events)
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(lines, headers=headers, media_type="text/event-stream")
+
+
 def warned(content: Any, warning: str | None) -> Response:
     """Puts a warning in a header, for a protocol whose body has no place for one."""
     return as_json(content, headers={"Offramp-Warning": warning} if warning else None)
@@ -44,7 +50,7 @@ def error_body(route: str, status: int, message: str) -> dict[str, Any]:
     message = message[:LONGEST_MESSAGE]
     if route.endswith(("/v1/rerank", "/v2/rerank")):  # Cohere's
         return {"message": message}
-    if route.endswith("/v1/embeddings") or "/v1/models" in route:  # OpenAI's
+    if route.endswith(("/v1/embeddings", "/completions")) or "/v1/models" in route:  # OpenAI's
         kind = "invalid_request_error" if status < 500 else "server_error"
         return {"error": {"message": message, "type": kind, "param": None, "code": None}}
     if route.endswith("/embed"):  # text-embeddings-inference's

@@ -6,7 +6,10 @@ import math
 import signal
 import socket
 import threading
-from contextlib import suppress
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -19,14 +22,30 @@ from offramp.runtime.model import load
 from offramp.serve.app import create_app
 from offramp.serve.connection import Connection
 from offramp.serve.service import Limits, Service
+from offramp.serve.several import Several
 
 BACKLOG = 4096  # connections
 NAMES = {"localhost": "127.0.0.1"}  # no resolver is asked, so the address checked is the one bound
 log = logging.getLogger("offramp")
 
 
+class Seldom(logging.Filter):
+    """Passes each kind of uvicorn's warnings once a minute, since any client can cause them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last: dict[tuple[str, int], float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        place, now = (record.pathname, record.lineno), time.monotonic()
+        if record.levelno <= logging.WARNING and now < self._last.get(place, -math.inf) + 60:
+            return False
+        self._last[place] = now
+        return True
+
+
 def serve(
-    bundle: str,
+    bundles: Sequence[str],
     host: str,
     port: int,
     limits: Limits,
@@ -35,11 +54,20 @@ def serve(
     **options: Any,
 ) -> None:
     _check_access(host, api_key, no_auth)
-    with load(bundle, **options) as model:
-        model.warm_up()
-        service = Service(model, name_of(bundle), limits)
+    names = list(map(name_of, bundles))
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise OfframpError(f"two bundles are named {twice[0]!r}; rename a folder, or link to it")
+    with ExitStack() as stack:
+        services, audit = list[Service](), options.get("audit")
+        for bundle, name in zip(bundles, names, strict=True):
+            if audit and audit.state and len(bundles) > 1:
+                options["audit"] = replace(audit, state=f"{audit.state}.{name}")
+            (model := stack.enter_context(load(bundle, **options))).warm_up()
+            services.append(Service(model, name, limits))
+        if limits.max_new_tokens is not None and not any(each.generates for each in services):
+            raise OfframpError("--max-new-tokens is for bundles that generate text")
         config = uvicorn.Config(
-            create_app(service, api_key),
+            Several(services, api_key) if services[1:] else create_app(services[0], api_key),
             http=cast(Any, partial(Connection, timeout=limits.timeout)),
             log_level="warning",
             access_log=False,
@@ -48,17 +76,19 @@ def serve(
             timeout_graceful_shutdown=seconds_to_stop(limits),
         )
         server = uvicorn.Server(config)
+        logging.getLogger("uvicorn.error").addFilter(Seldom())
         # uvicorn handles these while it runs, and raises them again when it has stopped.
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, server.handle_exit)
         if hasattr(signal, "SIGHUP"):
-            reload = partial(_reload, service, bundle)
+            reload = partial(_reload, services, bundles)
             signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=reload).start())
         _allow_many_connections()
         with _listen(NAMES.get(host.lower(), host), port) as listener:
             address, port = listener.getsockname()[:2]
             shown = f"[{address}]" if ":" in address else address
-            log.info("Serving %s at http://%s:%s (see /docs)", service.name, shown, port)
+            docs = "/models/NAME/docs" if services[1:] else "/docs"
+            log.info("Serving %s at http://%s:%s (see %s)", ", ".join(names), shown, port, docs)
             server.run([listener])
 
 
@@ -111,12 +141,14 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _reload(service: Service, bundle: str) -> None:
-    try:
-        service.model.swap(bundle)
-    except (OfframpError, OSError) as error:
-        service.metrics.swaps.labels("failed").inc()
-        log.error("Still serving the earlier bundle: %s", error)
-    else:
-        service.metrics.swaps.labels("done").inc()
-        log.info("Reloaded %s", bundle)
+def _reload(services: Sequence[Service], bundles: Sequence[str]) -> None:
+    """One at a time, so that only one is in memory twice."""
+    for service, bundle in zip(services, bundles, strict=True):
+        try:
+            service.model.swap(bundle)
+        except (OfframpError, OSError, MemoryError) as error:
+            service.metrics.swaps.labels("failed").inc()
+            log.error("Still serving the earlier bundle: %s", error)
+        else:
+            service.metrics.swaps.labels("done").inc()
+            log.info("Reloaded %s", bundle)

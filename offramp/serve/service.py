@@ -4,19 +4,21 @@ import asyncio
 import base64
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from offramp.runtime.batching.awaiting import Stream
 from offramp.runtime.batching.batcher import Allowance
 from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.errors import OfframpError
 from offramp.runtime.inputs.parsing import parse_inputs
-from offramp.runtime.model import Model, batcher_of, info_of, queued_answers
+from offramp.runtime.model import Model, batcher_of, info_of, original_for, queued_answers
 from offramp.runtime.tasks.images import MAX_PIXELS
 from offramp.serve.metrics import Metrics
 from offramp.serve.responses import LONGEST_MESSAGE
@@ -34,6 +36,18 @@ class Limits:
     timeout: float = 30.0  # seconds, for the headers, for the body and for the answer
 
 
+class RequestBody(BaseModel):
+    """What any request may say."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    model: str | None = Field(None, description="The bundle's name, or its checkpoint's")
+    full: bool = Field(False, description="Ask the original, for a second opinion")
+
+
+A = TypeVar("A", bound=RequestBody)
+
+
 class Service:
     def __init__(self, model: Model, name: str, limits: Limits) -> None:
         self.model, self.name, self.limits = model, name, limits
@@ -46,8 +60,7 @@ class Service:
         batcher_of(model).allowance = Allowance(self.max_tokens, pixels)
         self.ranks = info_of(model).kind is Kind.QUERIES
         self.embeds = info_of(model).task == "embedding"
-        if limits.max_new_tokens is not None and info_of(model).max_new_tokens is None:
-            raise OfframpError("--max-new-tokens is for bundles that generate text")
+        self.generates = info_of(model).max_new_tokens is not None
 
     async def body(self, request: Request) -> bytes:
         most = self.limits.max_body
@@ -67,17 +80,22 @@ class Service:
             raise HTTPException(408, "the body did not arrive within the timeout") from None
         return bytes(body)
 
-    def check_rows(self, count: int) -> None:
+    def check_rows(self, count: int, advice: str = "") -> None:
         if count > self.max_rows:
-            raise HTTPException(413, f"{count:,} inputs; the limit is {self.max_rows:,} a request")
+            cause = f"{count:,} inputs; the limit is {self.max_rows:,} a request"
+            raise HTTPException(413, cause + advice)
 
     def settings(
-        self, timeout: float | None, max_new_tokens: int | None, top_k: int | None = None
+        self,
+        timeout: float | None = None,
+        max_new_tokens: int | None = None,
+        top_k: int | None = None,
+        full: bool = False,
+        called: str = "max_new_tokens",
     ) -> dict[str, Any]:
         """The model's arguments. A request may ask for less than the server allows."""
-        chosen: dict[str, Any] = {
-            "timeout": min(timeout or self.limits.timeout, self.limits.timeout)
-        }
+        longest = self.limits.timeout
+        chosen: dict[str, Any] = {"timeout": min(timeout or longest, longest), "full": full}
         if top_k is not None:
             if not self.ranks:
                 raise OfframpError("top_k is for bundles that rank documents")
@@ -88,7 +106,7 @@ class Service:
             return chosen
         most = self.limits.max_new_tokens or certified
         if max_new_tokens is not None and max_new_tokens > most:
-            raise OfframpError(f"max_new_tokens is {max_new_tokens:,}; the limit is {most:,}")
+            raise OfframpError(f"{called} is {max_new_tokens:,}; the limit is {most:,}")
         return chosen | {"max_new_tokens": max_new_tokens or min(most, certified)}
 
     def uncovered(
@@ -100,17 +118,34 @@ class Service:
         whole. The text is ASCII, so that a header can hold it.
         """
         certificate, found = self.model.certificate, [cut] if cut else []
-        covered = certificate and certificate.settings.get("max_new_tokens")
+        covered = (
+            not settings.get("full") and certificate and certificate.settings.get("max_new_tokens")
+        )
         if covered and (asked := settings.get("max_new_tokens")) not in (None, covered):
             found.append(f"the certificate covers max_new_tokens={covered}, not {asked}")
         if names := sorted(set(ignored)):
             found.append(f"unknown and ignored: {json.dumps(names)[:LONGEST_MESSAGE]}")
         return {"warning": "; ".join(found)} if found else {}
 
+    def cut_note(self, results: Sequence[Any]) -> str | None:
+        count, info = sum(each.truncated for each in results), info_of(self.model)
+        note = f"{count:,} of the texts were cut to {info.tokenization.max_length} tokens"
+        return note if count else None
+
     def require_model(self, name: str | None) -> None:
         """A client that asks for another model must not get this one's answers."""
         if name not in (None, self.name, info_of(self.model).source):
             raise HTTPException(404, f"no model {name!r}; the only one here is {self.name!r}")
+
+    async def asked(self, request: Request, schema: type[A]) -> A:
+        found = schema.model_validate_json(await self.body(request))
+        self.require_model(found.model)
+        return found
+
+    async def stream(self, text: Any, settings: dict[str, Any]) -> Stream:
+        if settings["full"]:
+            await original_for(self.model)
+        return self.model.astream(text, **settings)
 
     def check_direction(self, asked: str | None) -> None:
         side = info_of(self.model).tokenization.truncation_side

@@ -144,4 +144,15 @@ def describe_evaluation(found: Evaluation) -> str:
         lines.append(
             ("Check", f"{text} (mean loss {check.mean_loss:.4f} in {check.draws:,} draws)")
         )
+    if proof := found.proof:
+        verdict = "the promise is kept" if proof.proven else "NOT PROVEN on these rows"
+        lines.append(("Proof", f"{verdict}, at {proof.confidence:.0%} confidence"))
+        lines += [
+            (
+                "",
+                f"{x.about}: {x.mean_loss:.2%} of {x.draws:,} new draws, against {x.tolerance:.2%}"
+                f" (p = {x.p_value:.2g})",
+            )
+            for x in proof.parts
+        ]
     return table(lines)

@@ -76,6 +76,7 @@ class Prompt(Document):
     suffix: str = optional("")
     middle: str = optional("")  # between two messages
     ending: tuple[int, ...] = optional(())  # an encoder's last tokens, which a cut spares
+    system: str | None = optional(None)  # the system message within `opening`
 
     @cached_property
     def controls(self) -> re.Pattern[str]:

@@ -85,6 +85,8 @@ class EncoderPipeline(Pipeline):
             found |= {"labels": sorted(task.labels), "aggregation": info.aggregation}
         elif task.scored:  # in order, since the inference protocol's `scores` have no names
             found["labels"] = task.labels
+        if info.task == "choice":
+            found["prompt"] = info.tokenization.templates[""].model_dump(exclude={"plain_ids"})
         if info.vectors:
             found |= {f"vectors' {name}": x for name, x in info.vectors.model_dump().items()}
         return found

@@ -1,7 +1,7 @@
 """A generator's pipeline: tokenizes checked inputs, decodes, and makes the texts."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from offramp.runtime.backends.table import Backend
@@ -26,6 +26,7 @@ class Generation:
     token_ids: tuple[int, ...]
     truncated: bool  # the input was cut
     unfinished: bool  # `max_new_tokens` came before a stop token of the model's own choice
+    prompt_tokens: int = field(default=0, compare=False, repr=False)  # with the template's
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as `offramp run` prints them: the two flags appear only when true."""
@@ -99,6 +100,7 @@ class DecoderPipeline(Pipeline):
             exit_layers=tuple(decoded.depths),
             token_ids=tuple(decoded.tokens),
             truncated=row.truncated,
+            prompt_tokens=len(row.ids),
             unfinished=is_unfinished(self.info.rules, decoded.tokens, max_new_tokens),
         )
 
@@ -139,6 +141,7 @@ class DecoderPipeline(Pipeline):
         first = self.info.rules.forced_bos_token_id
         found = {
             "prefix": self.info.prompt.prefix,
+            "system message": self.info.prompt.system,
             "special tokens": self.prompter.special_tokens(),
         }
         return found | ({"forced_bos_token_id": first} if first else {})

@@ -161,14 +161,17 @@ class Task(ABC):
 
         Serving and calibration share it.
         """
+        found = self.log_scores(logits, rows)
+        return np.asarray(~(found <= self.by_column(ceilings, found.shape[1])).all(1))
+
+    def by_column(self, ceilings: Mapping[str, float], columns: int) -> list[float]:
         if not ceilings.keys() <= self.promised.keys():
             raise OfframpError("damaged bundle: its policy has a ceiling for a label that it lacks")
-        found = self.log_scores(logits, rows)
-        limits = [math.inf] * found.shape[1]
+        limits = [math.inf] * columns
         for label, ceiling in ceilings.items():
             for column in self.promised[label]:
                 limits[column] = min(limits[column], ceiling)
-        return np.asarray(~(found <= limits).all(1))
+        return limits
 
     def probed(self, logits: Array) -> Array:
         """Puts logits [rows, outputs] on the scale at which canaries are compared."""

@@ -1,0 +1,112 @@
+"""A graph with `If`, into whose branches a bundle's own graphs are copied."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
+from pathlib import Path
+
+import onnx
+from onnx import external_data_helper, helper
+
+from offramp.graphs.builder import Graph, value_info
+
+# ONNX Runtime's default optimizer joins an Add with one of these. That rounds differently, and
+# 8 bits make much of a rounding. It leaves a Sum alone.
+PRODUCTS = ("MatMul", "MatMulNBits", "MatMulIntegerToFloat")
+AFTER_A_SUM = ("LayerNormalization", "RMSNormalization", "Gelu", "FastGelu")
+
+
+class Sources:
+    """The graphs to copy. A weight that several read is stored once, outside all branches."""
+
+    def __init__(self, folder: Path, names: Iterable[str]) -> None:
+        self.folder, self.numbers = folder, count()
+        self.graphs = {x: onnx.load(folder / x, load_external_data=False).graph for x in names}
+        tensors = [x for each in self.graphs.values() for x in each.initializer if x.external_data]
+        self.readers = Counter(map(_place, tensors))
+        self.shared: dict[tuple[object, ...], onnx.TensorProto] = {}
+        places = {_place(x): int(external_data_helper.ExternalDataInfo(x).length) for x in tensors}
+        self.size = sum(places.values())  # in bytes
+
+
+class Branch(Graph):
+    """Its values' names are unique among all branches, and it may read those that lie outside."""
+
+    def __init__(self, sources: Sources, types: dict[str, str] | None = None) -> None:
+        super().__init__(f"branch_{next(sources.numbers)}")
+        self._sources, self.types = sources, {} if types is None else types
+
+    def copy_in(self, name: str, inputs: Mapping[str, str]) -> dict[str, str]:
+        """Adds a graph's nodes, and gives its outputs without their `next_`."""
+        graph, stem = self._sources.graphs[name], f"graph_{next(self._sources.numbers)}"
+        names = {"": ""} | {each.name: inputs[each.name] for each in graph.input}
+        for tensor in graph.initializer:
+            names[tensor.name] = self._stored(tensor, f"{stem}_{tensor.name}")
+        products = {node.output[0] for node in graph.node if node.op_type in PRODUCTS}
+        sums = {node.input[0] for node in graph.node if node.op_type in AFTER_A_SUM}
+        for node in graph.node:
+            (new := self._graph.node.add()).CopyFrom(node)
+            names |= {each: f"{stem}_{each}" for each in node.output if each}
+            new.input[:], new.output[:] = ([names[x] for x in y] for y in (node.input, node.output))
+            new.name = f"{stem}_{node.name}"
+            if node.op_type == "Add" and (node.output[0] in sums or products & {*node.input}):
+                new.op_type = "Sum"
+        for each in graph.output:
+            dtype = helper.tensor_dtype_to_np_dtype(each.type.tensor_type.elem_type)
+            self.types[names[each.name]] = dtype.name
+        return {each.name.removeprefix("next_"): names[each.name] for each in graph.output}
+
+    def only_if(
+        self, condition: str, then: Callable[["Branch"], Sequence[str]], otherwise: Sequence[str]
+    ) -> list[str]:
+        """Gives the values that `then` computes if the condition holds, and else `otherwise`."""
+        taken, other = Branch(self._sources, self.types), Branch(self._sources, self.types)
+        graphs = taken._giving(then(taken)), other._giving(otherwise)
+        names = [self._name((condition, place), "if") for place in range(len(otherwise))]
+        node = helper.make_node("If", [condition], names, names[0])
+        self._graph.node.append(node)
+        for key, graph in zip(("then_branch", "else_branch"), graphs, strict=True):
+            self._graph.node[-1].attribute.append(helper.make_attribute(key, graph))
+        self.types |= {new: self.types[old] for new, old in zip(names, otherwise, strict=True)}
+        return names
+
+    def named(self, value: str, name: str) -> str:
+        """Names the node that has just made `value`, since a runtime's error quotes that name."""
+        self._graph.node[-1].name = name
+        return value
+
+    def model(self) -> onnx.ModelProto:
+        self._graph.initializer.extend(self._sources.shared.values())
+        return self._model(contrib=True)
+
+    def _giving(self, values: Sequence[str]) -> onnx.GraphProto:
+        for value in values:
+            own = self.op("Identity", value)
+            self._graph.output.append(value_info(own, self.types[own], None))
+        return self._graph
+
+    def _stored(self, tensor: onnx.TensorProto, name: str) -> str:
+        sources, place = self._sources, _place(tensor)
+        if place in sources.shared:
+            return str(sources.shared[place].name)
+        is_shared = sources.readers[place] > 1
+        new = onnx.TensorProto() if is_shared else self._graph.initializer.add()
+        new.CopyFrom(tensor)
+        new.name = name
+        if tensor.external_data:
+            where = external_data_helper.ExternalDataInfo(tensor)
+            with (sources.folder / where.location).open("rb") as file:
+                file.seek(where.offset or 0)
+                new.raw_data = file.read(where.length)
+            new.ClearField("external_data")
+            new.ClearField("data_location")
+        if is_shared:
+            sources.shared[place] = new
+        return name
+
+    def _name(self, key: object, stem: str) -> str:
+        return super()._name(key, f"{self._graph.name}_{stem}")
+
+
+def _place(tensor: onnx.TensorProto) -> tuple[object, ...]:
+    return *(each.value for each in tensor.external_data), *tensor.dims
