@@ -16,6 +16,7 @@ from encoders import (
     long_texts,
     moderation,
     more_tasks,
+    packed,
     race,
 )
 from encoders.works import EMBEDDERS, Work
@@ -38,6 +39,7 @@ SECTIONS = (
     "defaults",
     "thresholds",
     "slim",
+    "packed",
     "overheads",
     "scale",
     "cats",
@@ -84,6 +86,9 @@ def main(
                 decisions.thresholds(each)
         elif section == "slim":
             decisions.slim(*works("sst2"))
+        elif section == "packed":
+            for each in works("sst2", "toxic"):
+                packed.compare(each, rounds)
         elif section == "overheads":
             costs.overheads(works(*RACED))
         elif section == "scale":

@@ -80,6 +80,38 @@ def optimum_system(threads: int, folder: str, graph: str) -> Predict:
     return _sorted_batches(lambda rows: _one(session.run(None, _feed(rows, names))), folder)
 
 
+def packed_system(threads: int, folder: str) -> Predict:
+    """What `offramp pack` wrote, in a session with the default options."""
+    import onnxruntime
+    import tokenizers
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(Path(folder, "model.onnx"), options)
+    (tokenizer := tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")).enable_padding()
+
+    def answer(rows: list[Any]) -> list[dict[str, Any]]:
+        feed = _feed(tokenizer.encode_batch_fast(rows), ["input_ids", "attention_mask"])
+        found = zip(*(each.tolist() for each in session.run(None, feed)), strict=True)
+        return [{"logits": logits, "exit_layer": layer} for logits, layer in found]
+
+    return _by_length(answer)
+
+
+def optimum_class(threads: int, folder: str) -> Predict:
+    from optimum.onnxruntime import ORTModelForSequenceClassification
+    from transformers import AutoTokenizer
+
+    model = ORTModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    def answer(rows: list[Any]) -> list[dict[str, Any]]:
+        feed = tokenizer(rows, padding=True, truncation=True, return_tensors="np")
+        return [{"logits": each} for each in model(**feed).logits.tolist()]
+
+    return _by_length(answer)
+
+
 def openvino_system(threads: int, folder: str, precision: str) -> Predict:
     import openvino
 
@@ -241,6 +273,8 @@ SYSTEMS: dict[str, Callable[..., Predict]] = {
     "transformers": transformers_system,
     "static": static_system,
     "optimum": optimum_system,
+    "packed": packed_system,
+    "optimum-class": optimum_class,
     "openvino": openvino_system,
     "ctranslate2-encoder": ctranslate2_encoder,
     **writers.SYSTEMS,

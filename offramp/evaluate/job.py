@@ -85,8 +85,8 @@ def evaluate(
         (losses, judged), left = both.losses(), Counter(both.depths)
         if differing is not None:
             _write(Path(differing), both.differing)
-        is_seen = ledger.seen()  # rows that chose the plan are no evidence for it
-        unseen = [each for each in judged if prove and not is_seen(each.row)]
+        is_seen = ledger.seen()  # rows that chose the plan are no evidence for it, nor are copies
+        unseen = list({x.row.key: x for x in judged if prove and not is_seen(x.row)}.values())
         return both.evaluation(
             rows=len(rows),
             interval=_interval(losses, both.graded) if losses else None,

@@ -100,7 +100,7 @@ def users_text(messages: Sequence[Any], prompt: Prompt) -> Any:
         raise OfframpError("`messages` must be objects with a `role` and a `content`")
     roles, texts = [each.get("role") for each in messages], list(map(_content, messages))
     if roles[:1] in (["system"], ["developer"]):
-        if texts[0] != prompt.system:
+        if prompt.system is None or texts[0] != prompt.system:
             raise OfframpError(
                 "this system message is not certified; leave it out, or export with it as --system"
             )

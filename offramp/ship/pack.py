@@ -31,8 +31,8 @@ from offramp.runtime.targets import canaries
 from offramp.runtime.targets.selection import as_served
 
 GIVEN_UP = (
-    "Nothing checks its files or canaries when it is loaded, and it has no audit. Its certificate "
-    "holds on the kind of CPU that it was packed on: replay the canaries in its metadata elsewhere."
+    "It has no audit, and nothing checks it when it is loaded. Another CPU or another release of "
+    "ONNX Runtime may round differently, so have your service replay canaries.json as it starts."
 )
 PROBLEMS = {  # the tasks whose answer is one row's output, by transformers' `problem_type`
     "classification": "single_label_classification",
@@ -72,6 +72,8 @@ def pack(root: Path, target: Path, data: Source, columns: Mapping[str, str]) -> 
             (folder := Path(scratch) / "packed").mkdir()
             (folder / "model.onnx").write_bytes(model.SerializeToString())
             del model
+            # Some languages' bindings cannot read a model's metadata.
+            (folder / "canaries.json").write_text(metadata["offramp.canaries"] + "\n")
             _write_settings(bundle, folder)
             inputs = [*known.items(), *((row.where, row.input) for row in rows)]
             _check_same(folder, served, inputs, threads)

@@ -1,10 +1,15 @@
+import json
+
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from torch.utils.flop_counter import FlopCounterMode
 
 import offramp
+from offramp import api
 from offramp.calibrate.encoder.judge import Judge
+from offramp.cli.commands import cli
 from offramp.evaluate.job import evaluate
 from offramp.graphs.flops import encoder_flops, served_encoder_flops
 from offramp.graphs.spec import EncoderSpec
@@ -81,3 +86,31 @@ def test_losses(classifier, multi_label, regressor):
     assert losses(classifier, served, [[2, 1, -1]]) == [False, True, False, True]
     assert losses(multi_label, served, [[2, 1, -1]]) == [False, True, True, True]
     assert losses(regressor, [[0.39], [0.41], [np.inf]], [[0.0]], 0.1) == [False, True, True]
+
+
+def test_gained_labels_and_the_rows_that_differ(classifier, drifted, tmp_path):
+    texts, file = drifted[0] + drifted[1][:50], tmp_path / "differing.jsonl"
+    found = api.evaluate(classifier.bundle, texts, differing=file)
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    assert [row["text"] for row in rows] == drifted[0]
+    changed = [row for row in rows if row["served"]["label"] != row["original"]["label"]]
+    for each in found.labels:
+        assert each.gained == sum(row["served"]["label"] == each.label for row in changed)
+    assert sum(each.given - each.kept for each in found.labels) == len(changed) > 0
+    with pytest.raises(offramp.OfframpError, match="must name a new file"):
+        api.evaluate(classifier.bundle, texts, differing=file)
+
+
+def test_a_proof_needs_enough_new_rows_for_every_condition(classifier, drifted, tmp_path):
+    def proof(rows):
+        return api.evaluate(classifier.bundle, rows, prove=True).proof
+
+    kept = proof(drifted[1][:900])
+    assert kept.proven
+    assert [each.about for each in kept.parts[1:]] == [*tiny.LABELS]
+    assert not proof(drifted[1][:40] * 20).proven  # all rows agree, but each label has too few
+    assert not proof(drifted[0] + drifted[1][:300]).proven
+    assert proof(classifier.data).parts[0].draws <= 1200 - 600 - 420
+    data = tiny.write_jsonl(tmp_path / "few.jsonl", drifted[1][:10])
+    done = CliRunner().invoke(cli, ["evaluate", str(classifier.bundle), "--data", data, "--prove"])
+    assert (done.exit_code, "NOT PROVEN" in done.output) == (3, True)

@@ -39,12 +39,16 @@ def opened(tmp_path):
 
 def test_an_encoders_page(classifier, opened):
     texts = tiny.texts(300, seed=21)
-    texts = [*texts[:150], *(text + MARKUP for text in texts[150:])]
+    texts = [*texts[:150], *(text + MARKUP + "\u202e\u200f\x1b" for text in texts[150:])]
     page, found = opened(classifier.bundle, texts, rows=75, batch_sizes=[1, 8])
     served, original = (offramp.load(classifier.bundle, full=full) for full in (False, True))
     answers = zip(texts, original.predict(texts), served.predict(texts), strict=True)
     differing = {
-        (t, *(f"{x.label} ({x.score:.2f})" for x in (a, b)), str(b.exit_layer))
+        (
+            t.rstrip("\u202e\u200f\x1b"),
+            *(f"{x.label} ({x.score:.2f})" for x in (a, b)),
+            str(b.exit_layer),
+        )
         for t, a, b in answers
         if tiny.differs(b, a)
     }

@@ -5,6 +5,8 @@ import numpy as np
 import openai
 import pytest
 from huggingface_hub import InferenceClient
+from huggingface_hub.errors import BadRequestError
+from PIL import Image
 
 import offramp
 from tests import FORMATS, tiny
@@ -101,7 +103,7 @@ def test_cohere_reranks(start, kind):
     with pytest.raises(cohere.NotFoundError) as raised:
         client.rerank(**asked | {"model": "rerank-v3.5"})
     assert "'bundle'" in raised.value.body["message"]
-    refused = {"rank_fields": ["title"]} if kind is cohere.Client else {"max_tokens_per_doc": 4}
+    refused = {"rank_fields": ["title"]} if kind is cohere.Client else {"max_tokens_per_doc": 1}
     with pytest.raises(cohere.BadRequestError) as raised:
         client.rerank(**asked, **refused)
     assert next(iter(refused)) in raised.value.body["message"]
@@ -168,3 +170,62 @@ def test_scores_labels_and_vectors_travel_as_json_and_as_tensors(
         tensor(http, "embedding"), offramp.load(embedder.bundle).embed(TEXTS[:2]), atol=1e-6
     )
     assert http.post("/predict", json={"inputs": "kan", "all_scores": True}).status_code == 400
+
+
+def test_settings_that_change_no_answer_are_accepted(start, embedder):
+    http, asked = start(RANKER), {"query": "kan", "documents": TEXTS[:3]}
+    plain = http.post("/v2/rerank", json=asked).json()["results"]
+    client = cohere.ClientV2("unused", base_url=url_of(http))
+    found = client.rerank(model="bundle", **asked, priority=3, max_tokens_per_doc=39).results
+    assert [each.index for each in found] == [each["index"] for each in plain]
+    found = http.post("/v2/rerank", json=asked | {"return_documents": True}).json()["results"]
+    assert found == [each | {"document": {"text": TEXTS[each["index"]]}} for each in plain]
+    http = start(embedder.bundle)
+    found = InferenceClient(url_of(http), token="unused").feature_extraction(TEXTS, normalize=False)
+    np.testing.assert_allclose(found, offramp.load(embedder.bundle).embed(TEXTS), atol=1e-6)
+    for given, switch in (([[5]], "check_embedding_ctx_length"), (["a"] * 1000, "chunk_size")):
+        assert switch in http.post("/v1/embeddings", json={"input": given}).text
+
+
+def test_the_hubs_client_gets_labels_entities_and_answers_at_the_bare_address(start, tmp_path):
+    def both(name):
+        bundle = FORMATS / name / "bundle"
+        return InferenceClient(url_of(start(bundle)), token="unused"), offramp.load(bundle)
+
+    def pairs(found):
+        return [(each["label"], pytest.approx(each["score"])) for each in found]
+
+    client, model = both("8-student")
+    assert pairs(client.text_classification(TEXTS[0])) == pairs(model(TEXTS[0], top_k=None))
+    assert pairs(client.text_classification(TEXTS[0], top_k=1)) == pairs(model(TEXTS[0]))
+    with pytest.raises(BadRequestError, match="`function_to_apply`"):
+        client.text_classification(TEXTS[0], function_to_apply="sigmoid")
+    client, model = both("7-zero-shot")
+    found = client.zero_shot_classification(TEXTS[0], list(model.certificate.labels))
+    assert [each.label for each in found] == model(TEXTS[0])["labels"]
+    with pytest.raises(BadRequestError, match="`candidate_labels`"):
+        client.zero_shot_classification(TEXTS[0], ["other", "labels"])
+    client, model = both("4-entities")
+    found = [(each.entity_group, each.start) for each in client.token_classification(TEXTS[0])]
+    assert found == [(each["entity_group"], each["start"]) for each in model(TEXTS[0])] != []
+    client, model = both("3-answers")
+    wanted = model(question="kan", context=TEXTS[0])
+    assert client.question_answering("kan", TEXTS[0]).answer == wanted["answer"]
+    client, model = both("4-images")
+    Image.new("RGB", (20, 20), "teal").save(image := tmp_path / "image.png")
+    assert pairs(client.image_classification(image))[:5] == pairs(model(image))
+    assert pairs(client.image_classification(image, top_k=2)) == pairs(model(image, top_k=2))
+
+
+def test_a_request_gets_a_second_opinion_and_answers_are_counted_by_label(start):
+    http = start(bundle := FORMATS / "8-student/bundle")
+    wanted = offramp.load(bundle, full=True).predict(TEXTS)
+    found = http.post("/predict", json={"inputs": TEXTS, "full": True}).json()["results"]
+    assert found == [pytest.approx(each.to_dict()) for each in wanted]
+    count = sum(each.label == wanted[0].label for each in wanted)
+    assert f'offramp_labels_total{{label="{wanted[0].label}"}} {count}' in http.get("/metrics").text
+    tensor = {"name": "text", "datatype": "BYTES", "shape": [9], "data": TEXTS}
+    asked = {"inputs": [tensor], "outputs": [{"name": "exit_layer"}]}
+    for full in (True, False):
+        found = http.post("/v2/models/bundle/infer", json=asked | {"parameters": {"full": full}})
+        assert (found.json()["outputs"][0]["data"] == [4] * 9) == full

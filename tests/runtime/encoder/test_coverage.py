@@ -121,7 +121,7 @@ def test_python_says_which_document_was_cut():
     (found,) = model.predict([(QUERY, LONG)])
     assert found.to_dict()["truncated_documents"] == (False, True, False)
     assert [x["corpus_id"] for x in model.rank(QUERY, LONG) if x.get("truncated")] == [1]
-    with pytest.warns(OfframpWarning, match="documents 0, 1 was cut to 40 tokens"):
+    with pytest.warns(OfframpWarning, match="left out a document that was cut"):
         model.rank(QUERY, [LONG[1]] * 2, top_k=1)
 
 

@@ -71,7 +71,7 @@ def test_threads_get_the_serial_answers(model):
 
 
 def test_another_length_is_served_with_a_warning(model):
-    with pytest.warns(OfframpWarning, match="covers max_new_tokens=12, not 2"):
+    with pytest.warns(OfframpWarning, match="covers max_new_tokens=12, and no other"):
         results = model.generate(TEXTS, max_new_tokens=2)
     assert max(len(result.exit_layers) for result in results) == 2
     assert {r.unfinished for r in results if r.token_ids[-1] not in tiny_generators.STOPS} == {True}
