@@ -1,4 +1,4 @@
-"""Whether a file shows the promise broken, by the live audit's monitor, or shows it kept."""
+"""The live audit's monitor, run on a file: does it show that the promise is broken?"""
 
 import random
 from collections import defaultdict
@@ -6,14 +6,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-import numpy as np
-
-from offramp.calibrate.guarantee.pvalues import exact, p_value, passes
 from offramp.data.keys import missing_key
 from offramp.data.ledger import Ledger
 from offramp.data.rows import Row
 from offramp.data.units import SEED
-from offramp.runtime.audit.monitor import ALL, FURTHER, Watch, is_further
+from offramp.runtime.audit.monitor import ALL, Watch, is_further
 from offramp.runtime.bundle.certificate import Certificate
 from offramp.runtime.bundle.schema import Document
 from offramp.runtime.errors import OfframpError
@@ -35,7 +32,7 @@ class Check(Document):
     alarmed: bool
 
 
-class Part(Document):
+class TestedPart(Document):
     """One condition of the promise, as a file tests it."""
 
     about: str
@@ -49,7 +46,7 @@ class Proof(Document):
     """All parts must pass, so each is tested at the whole confidence."""
 
     confidence: float
-    parts: tuple[Part, ...]
+    parts: tuple[TestedPart, ...]
     proven: bool
 
 
@@ -91,29 +88,3 @@ def monitored(certificate: Certificate, draws: Draws) -> Check:
     return Check(
         draws=len(losses), mean_loss=fmean(losses), evidence=watch.evidence, alarmed=watch.alarmed
     )
-
-
-def proven(certificate: Certificate, draws: Draws, graded: bool) -> Proof:
-    """Tests each condition as a calibration would. A label needs rows of its own here."""
-    confidence, parts = certificate.confidence or CONFIDENCE, []
-    delta = 1 - exact(confidence)
-    for name, monitor in Watch.of(certificate).monitors.items():
-        losses, about = np.array([loss for own, loss in draws if own == name]), name or "all rows"
-        if is_further(name):
-            condition = certificate.conditions[int(name.removeprefix(FURTHER))]
-            about = ", ".join(condition.labels) or condition.test
-        # The test follows from the kind of loss, and never from the values that came.
-        fractions = graded and not is_further(name)
-        fractions |= certificate.grouped and not certificate.worst_in_group
-        test = "betting" if fractions else "binomial"
-        parts.append(
-            Part(
-                about=about,
-                draws=len(losses),
-                mean_loss=float(losses.mean()) if len(losses) else 0,
-                tolerance=monitor.tolerance,
-                p_value=p_value(test, losses, exact(monitor.tolerance), delta),
-            )
-        )
-    kept = all(passes(part.p_value, delta) for part in parts)
-    return Proof(confidence=confidence, parts=tuple(parts), proven=kept)

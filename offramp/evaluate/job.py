@@ -16,10 +16,11 @@ from offramp.data.formats import rereadable
 from offramp.data.keys import missing_key, open_ledger
 from offramp.data.rows import Row, Source, read_rows
 from offramp.data.units import SEED
-from offramp.evaluate.check import CONFIDENCE, draws_of, monitored, proven
+from offramp.evaluate.check import CONFIDENCE, draws_of, monitored
 from offramp.evaluate.comparison import Comparison, Evaluation
 from offramp.evaluate.encoder import EncoderComparison
 from offramp.evaluate.generation import TextComparison
+from offramp.evaluate.proof import proven
 from offramp.progress import Bar
 from offramp.runtime.backends.hardware import thread_count
 from offramp.runtime.backends.table import BACKENDS

@@ -16,7 +16,7 @@ PRODUCTS = ("MatMul", "MatMulNBits", "MatMulIntegerToFloat")
 AFTER_A_SUM = ("LayerNormalization", "RMSNormalization", "Gelu", "FastGelu")
 
 
-class Sources:
+class Copies:
     """The graphs to copy. A weight that several read is stored once, outside all branches."""
 
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
@@ -25,14 +25,14 @@ class Sources:
         tensors = [x for each in self.graphs.values() for x in each.initializer if x.external_data]
         self.readers = Counter(map(_place, tensors))
         self.shared: dict[tuple[object, ...], onnx.TensorProto] = {}
-        places = {_place(x): int(external_data_helper.ExternalDataInfo(x).length) for x in tensors}
+        places = {_place(x): external_data_helper.ExternalDataInfo(x).length or 0 for x in tensors}
         self.size = sum(places.values())  # in bytes
 
 
 class Branch(Graph):
     """Its values' names are unique among all branches, and it may read those that lie outside."""
 
-    def __init__(self, sources: Sources, types: dict[str, str] | None = None) -> None:
+    def __init__(self, sources: Copies, types: dict[str, str] | None = None) -> None:
         super().__init__(f"branch_{next(sources.numbers)}")
         self._sources, self.types = sources, {} if types is None else types
 

@@ -32,7 +32,7 @@ def routes(service: Service) -> APIRouter:
         elif body.lstrip().startswith(b"{"):
             service.require_model((asked := Hosted.model_validate_json(body)).model)
         else:  # with no parameters, the client sends the bare file
-            asked = Hosted(inputs=body)
+            asked = Hosted.model_validate({"inputs": body})
         task, many = pipeline_of(service.model).task, isinstance(asked.inputs, list)
         assert task is not None
         require_pipelines_usual(task, asked.parameters)

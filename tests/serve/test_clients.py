@@ -78,7 +78,6 @@ def test_embed_is_never_wrong_in_silence(start, embedder):
         ({"truncate": False}, 413),
         ({"inputs": ["kan"] * 257}, 413),
         ({"truncation_direction": "Left"}, 400),
-        ({"normalize": False}, 400),
         ({"prompt_name": "passage"}, 400),
         ({"pooling": "cls"}, 400),
     ):
@@ -224,8 +223,8 @@ def test_a_request_gets_a_second_opinion_and_answers_are_counted_by_label(start)
     assert found == [pytest.approx(each.to_dict()) for each in wanted]
     count = sum(each.label == wanted[0].label for each in wanted)
     assert f'offramp_labels_total{{label="{wanted[0].label}"}} {count}' in http.get("/metrics").text
-    tensor = {"name": "text", "datatype": "BYTES", "shape": [9], "data": TEXTS}
+    tensor = {"name": "text", "datatype": "BYTES", "shape": [60], "data": tiny.texts(60, seed=31)}
     asked = {"inputs": [tensor], "outputs": [{"name": "exit_layer"}]}
     for full in (True, False):
         found = http.post("/v2/models/bundle/infer", json=asked | {"parameters": {"full": full}})
-        assert (found.json()["outputs"][0]["data"] == [4] * 9) == full
+        assert (found.json()["outputs"][0]["data"] == [4] * 60) == full

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx
 
-from offramp.graphs.branches import Branch, Sources
+from offramp.graphs.branches import Branch, Copies
 from offramp.runtime.bundle.schema import Curves, GateRule, Policy, Stage, StudentExit
 from offramp.runtime.encoder.curves import logit
 from offramp.runtime.encoder.gate import read_table
@@ -26,7 +26,7 @@ Answer = tuple[str, str]  # logits [rows, outputs], and exit layers [rows]
 
 def cascade_graph(folder: Path, policy: Policy, task: Task) -> onnx.ModelProto:
     """Writes a graph from padded token ids to logits, or a vector, and `exit_layer`."""
-    sources, info = Sources(folder, policy.all_graphs), task.info
+    sources, info = Copies(folder, policy.all_graphs), task.info
     if sources.size > MOST_BYTES:
         raise OfframpError(f"its weights take {sources.size / 1e9:.1f} GB; one ONNX file holds 2.1")
     g, padded = Branch(sources), ["batch_size", "sequence_length"]
