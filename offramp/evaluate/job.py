@@ -84,10 +84,17 @@ def evaluate(
         if not both.depths:
             raise OfframpError("no row has a context")
         (losses, judged), left = both.losses(), Counter(both.depths)
+        checked = monitored(certificate, draws_of(certificate, ledger, judged)) if check else None
+        proof = None
+        if prove:
+            # The promise is about the rows as they come. But copies are no evidence for it, and
+            # nor are the rows that chose the plan, so it must also pass without those.
+            is_seen = ledger.seen()
+            new = list({x.row.key: x for x in judged if not is_seen(x.row)}.values())
+            samples = [draws_of(certificate, ledger, each) for each in (new, judged)]
+            proof = proven(certificate, samples, both.graded)
         if differing is not None:
             _write(Path(differing), both.differing)
-        is_seen = ledger.seen()  # rows that chose the plan are no evidence for it, nor are copies
-        unseen = list({x.row.key: x for x in judged if prove and not is_seen(x.row)}.values())
         return both.evaluation(
             rows=len(rows),
             interval=_interval(losses, both.graded) if losses else None,
@@ -98,10 +105,8 @@ def evaluate(
             exits={n: left[n] for n in sorted({*left, *(stage.depth for stage in policy.stages)})},
             truncated=both.truncated,
             seen=ledger.count_seen(rows),
-            check=monitored(certificate, draws_of(certificate, ledger, judged)) if check else None,
-            proof=proven(certificate, draws_of(certificate, ledger, unseen), both.graded)
-            if prove
-            else None,
+            check=checked,
+            proof=proof,
         )
 
     return reading(root, of)

@@ -1,5 +1,7 @@
 """Whether a file shows by itself that the promise is kept."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from offramp.calibrate.guarantee.pvalues import exact, p_value, passes
@@ -8,12 +10,15 @@ from offramp.runtime.audit.monitor import FURTHER, Watch, is_further
 from offramp.runtime.bundle.certificate import Certificate
 
 
-def proven(certificate: Certificate, draws: Draws, graded: bool) -> Proof:
-    """Tests each condition as a calibration would. A label needs rows of its own here."""
+def proven(certificate: Certificate, samples: Sequence[Draws], graded: bool) -> Proof:
+    """Tests each condition as a calibration would, on each sample, and keeps its worst test.
+
+    A label needs rows of its own here.
+    """
     confidence, parts = certificate.confidence or CONFIDENCE, []
     delta = 1 - exact(confidence)
     for name, monitor in Watch.of(certificate).monitors.items():
-        losses, about = np.array([loss for own, loss in draws if own == name]), name or "all rows"
+        about = name or "all rows"
         if is_further(name):
             condition = certificate.conditions[int(name.removeprefix(FURTHER))]
             about = ", ".join(condition.labels) or condition.test
@@ -21,7 +26,7 @@ def proven(certificate: Certificate, draws: Draws, graded: bool) -> Proof:
         fractions = graded and not is_further(name)
         fractions |= certificate.grouped and not certificate.worst_in_group
         test = "betting" if fractions else "binomial"
-        parts.append(
+        tested = (
             TestedPart(
                 about=about,
                 draws=len(losses),
@@ -29,6 +34,8 @@ def proven(certificate: Certificate, draws: Draws, graded: bool) -> Proof:
                 tolerance=monitor.tolerance,
                 p_value=p_value(test, losses, exact(monitor.tolerance), delta),
             )
+            for losses in (np.array([x for own, x in draws if own == name]) for draws in samples)
         )
+        parts.append(max(tested, key=lambda part: part.p_value))
     kept = all(passes(part.p_value, delta) for part in parts)
     return Proof(confidence=confidence, parts=tuple(parts), proven=kept)

@@ -89,7 +89,8 @@ def _original(
     root: Path, info: Any, digest: str | None, certificate: Certificate, options: Options
 ) -> Loaded:
     def read(bundle: AnyBundle) -> Loaded:
-        bundle.require_whole()
+        if bundle.manifest.slim:
+            raise OfframpError("`full` needs the original, and this bundle is a slim copy")
         if (bundle.info, original_of(bundle)) != (info, digest):
             raise OfframpError(
                 "the bundle's folder now holds another export, so `full` cannot give this "

@@ -303,6 +303,8 @@ class Model:
         if (loaded := self._loaded) is None:
             raise OfframpError("this model is closed")
         self._check_process()
+        if full not in (True, False):
+            raise OfframpError(f"full must be True or False, got {full!r}")
         return loaded.whole() if full else loaded.current
 
     def _check_process(self) -> None:
@@ -360,7 +362,10 @@ async def queued_answers(
     full: bool = False,
 ) -> list[Any]:
     """Does what `apredict` or `agenerate` does, whichever the model is for."""
-    loaded, batcher = await original_for(model) if full else model._open(), model._batcher
+    loaded, batcher = (
+        await original_for(model) if full is True else model._open(full),
+        model._batcher,
+    )
     limit = loaded.token_limit(max_new_tokens)
     parsed = parse_inputs(inputs, loaded.info.kind, batcher.most_waiting)
     return await results(loaded.queue(batcher, loaded.with_top_k(parsed, top_k), timeout, limit))
@@ -368,12 +373,23 @@ async def queued_answers(
 
 async def original_for(model: Model) -> Loaded:
     """Loads the original on another thread, so that the event loop goes on meanwhile."""
-    loaded, future = model._open(), Future[Loaded]()
+    loaded, failure = model._open(), Future[str | None]()
     if loaded.certificate is None or loaded.original:
         return loaded.original or loaded
-    future.set_running_or_notify_cancel()
-    model._opener.submit(partial(resolve, loaded.whole, future))
-    return await asyncio.wrap_future(future)
+
+    def load_it() -> str | None:
+        """Gives no error, whose traceback would keep the engines until a garbage collection."""
+        try:
+            loaded.whole()
+        except OfframpError as error:
+            return str(error)
+        return None
+
+    failure.set_running_or_notify_cancel()
+    model._opener.submit(partial(resolve, load_it, failure))
+    if cause := await asyncio.wrap_future(failure):
+        raise OfframpError(cause)
+    return loaded.whole()
 
 
 def info_of(model: Model) -> ModelInfo | GeneratorInfo:

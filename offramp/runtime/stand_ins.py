@@ -23,6 +23,7 @@ OF_ARRAYS = {
     "convert_to_tensor": False,
     "output_value": "sentence_embedding",
     "precision": "float32",
+    "device": "cpu",
 }
 TOP_IMAGES = 5  # the labels that the pipeline gives for an image
 
@@ -31,8 +32,11 @@ def require_usual(settings: Mapping[str, Any], usual: Mapping[str, Any]) -> None
     """Accepts another library's settings where they change no answer, and names the first other."""
     for name, value in settings.items():
         if value is not None and usual.get(name) is not ANY and value != usual.get(name):
-            only = f"; the bundle answers as with {usual[name]!r}" if name in usual else ""
-            raise OfframpError(f"`{name}` would change the answer, and is not certified{only}")
+            if name not in usual:
+                raise OfframpError(f"`{name}` is not a setting that this bundle takes")
+            raise OfframpError(
+                f"`{name}` would change the answer, which is certified only for {usual[name]!r}"
+            )
 
 
 def require_pipelines_usual(task: Task, settings: Mapping[str, Any]) -> None:
@@ -41,7 +45,9 @@ def require_pipelines_usual(task: Task, settings: Mapping[str, Any]) -> None:
     if isinstance(task, ClassifyZeroShot):
         if isinstance(labels := settings.get("candidate_labels"), str):
             labels = [label.strip() for label in labels.split(",")]
-        same = isinstance(labels, Sequence) and sorted(map(str, labels)) == sorted(task.labels)
+        elif isinstance(labels, Iterable):
+            settings = {**settings, "candidate_labels": (labels := list(map(str, labels)))}
+        same = isinstance(labels, list) and sorted(labels) == sorted(task.labels)
         usual["candidate_labels"] = ANY if same else task.labels
         usual |= {"hypothesis_template": task.terms.hypothesis, "multi_label": False}
     elif task.aggregates:
@@ -49,7 +55,11 @@ def require_pipelines_usual(task: Task, settings: Mapping[str, Any]) -> None:
     elif isinstance(task, Extract):
         usual |= {"top_k": 1, "handle_impossible_answer": False}
     else:
-        usual |= {"top_k": ANY, "function_to_apply": task.info.activation}
+        usual |= {
+            "top_k": ANY,
+            "function_to_apply": task.info.activation,
+            "return_all_scores": False,
+        }
     require_usual(settings, usual)
 
 
@@ -71,8 +81,9 @@ def as_pipeline(loaded: Loaded, inputs: Any, batch_size: int, settings: dict[str
     if task.info.vectors or task.kind is Kind.QUERIES:
         other = "`encode`" if task.info.vectors else "`rank` or `as_cross_encoder`"
         raise OfframpError(f"no pipeline stands for the task {task.info.task}; call {other}")
-    if inputs is None and isinstance(task, Extract):
-        question, context = settings.pop("question", None), settings.pop("context", None)
+    second = settings.pop("candidate_labels") if isinstance(task, Extract) else None
+    if isinstance(task, Extract) and (inputs is None or second is not None):
+        question, context = settings.pop("question", inputs), settings.pop("context", second)
         inputs = {"question": question, "context": context}
         if isinstance(question, list):
             contexts = context if isinstance(context, list) else [context] * len(question)
@@ -107,7 +118,8 @@ def users_text(messages: Sequence[Any], prompt: Prompt) -> Any:
         roles = roles[1:]
     if roles != ["user"]:
         raise OfframpError(
-            "`messages` must be one user message; a longer conversation is not certified"
+            "`messages` must be one user message"
+            + "; a longer conversation is not certified" * (len(roles) > 1)
         )
     return texts[-1]
 
@@ -124,15 +136,26 @@ def _generated(loaded: Loaded, inputs: Any, batch_size: int, settings: dict[str,
     info: Any = loaded.info
     limit = loaded.token_limit(settings.pop("max_new_tokens", None))
     whole = settings.pop("return_full_text", True) and info.start_token is None
-    require_usual(settings, {"do_sample": False, "num_beams": info.num_beams, "truncation": True})
+    require_usual(
+        settings,
+        {
+            "num_return_sequences": 1,
+            "do_sample": False,
+            "num_beams": info.num_beams,
+            "truncation": True,
+        },
+    )
     one = not isinstance(inputs, list) or any(isinstance(x, Mapping) for x in inputs[:1])
     given = [inputs] if one else inputs
     texts = [users_text(x, info.prompt) if isinstance(x, list) else x for x in given]
-    results, found = _answered(loaded, parse_inputs(texts, info.kind), batch_size, limit), []
-    for each, result in zip(given, results, strict=True):
+    parsed, found = parse_inputs(texts, info.kind), []
+    for each, row, result in zip(
+        given, parsed, _answered(loaded, parsed, batch_size, limit), strict=True
+    ):
         new = result.text
         if whole:
-            new = each + ([{"role": "assistant", "content": new}] if type(each) is list else new)
+            reply = {"role": "assistant", "content": new}
+            new = [*each, reply] if isinstance(each, list) else row.text + new
         found.append([{"generated_text": new}])
     return found[0] if one else found
 
@@ -156,7 +179,7 @@ class PairScorer:
 
     def predict(
         self,
-        sentences: Sequence[Any],
+        sentences: Iterable[Any],
         batch_size: int = 32,
         *,
         apply_softmax: bool = False,
@@ -165,8 +188,9 @@ class PairScorer:
     ) -> Array:
         """Gives each pair's score or, for several labels, the logarithms of their scores."""
         require_usual(settings, OF_ARRAYS)
-        loaded, one = self._open(full), len(sentences) > 0 and isinstance(sentences[0], str)
-        pairs = parse_inputs([sentences] if one else sentences, Kind.PAIRS)
+        loaded, given = self._open(full), list(sentences)
+        one = any(isinstance(each, str) for each in given[:1])
+        pairs = parse_inputs([given] if one else given, Kind.PAIRS)
         if loaded.info.kind is Kind.QUERIES:
             found = _ranked_scores(loaded, pairs, batch_size)
         elif (task := loaded.pipeline.task) and task.scored:

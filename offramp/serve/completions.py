@@ -34,9 +34,11 @@ USUAL = {
     "echo": False,
     "stop": [],
     "tools": [],
-    "tool_choice": "none",
+    "top_logprobs": 0,
     "response_format": {"type": "text"},
-} | dict.fromkeys(("seed", "user", "metadata", "store", "service_tier", "safety_identifier"), ANY)
+} | dict.fromkeys(
+    ("tool_choice", "seed", "user", "metadata", "store", "service_tier", "safety_identifier"), ANY
+)
 TEXT = "A warm, funny film."
 
 

@@ -63,7 +63,7 @@ def routes(service: Service) -> APIRouter:
         inputs = [{"text": text, "prompt_name": asked.prompt_name} for text in texts]
         return await service.answer(request, inputs, service.settings(full=asked.full))
 
-    @router.post("/", include_in_schema=False)
+    @router.post("/", description="The same as `/embed`")
     @router.post("/embed", responses=ERRORS, openapi_extra=described(EmbedBody, {"inputs": [TEXT]}))
     async def embed(request: Request) -> Response:
         """A list of numbers for each text."""

@@ -62,7 +62,7 @@ def routes(service: Service) -> APIRouter:
 
     example = {"query": QUERY, "texts": TEXTS}
 
-    @router.post("/", include_in_schema=False)
+    @router.post("/", description="The same as `/rerank`")
     @router.post("/rerank", responses=ERRORS, openapi_extra=described(Rerank, example))
     async def rerank(request: Request) -> Response:
         """`index`, `score` and `exit_layer` of each text, best first, and its flags if true."""

@@ -1,11 +1,10 @@
 """Several bundles behind one port. Each keeps its own application, queue and metrics."""
 
-import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -19,6 +18,10 @@ from offramp.serve.responses import as_json, failure
 from offramp.serve.service import Service
 
 NAMED = re.compile(r"(/v[12])?/models/([^/]+)(.*)", re.DOTALL)
+
+
+class _Addressed(BaseModel):
+    model: str | None = None
 
 
 class Several:
@@ -51,26 +54,24 @@ class Several:
             return self._apps[found[2]], receive
         if not allowed(scope, self._key) or path == "/v2" or (OPEN.fullmatch(path) and not found):
             return self._apps[self._first.name], receive
-        if found:  # a probe may come with no key, and so learns no names
+        if found:  # a probe may come with no key, so the names are not listed
             raise HTTPException(404, f"no model {found[2]!r} is here")
         if (request.method, path) == ("GET", "/v1/models"):
             return as_json({"object": "list", "data": self._cards}), receive
         if (request.method, path) == ("GET", "/metrics"):
             return Response(generate_latest(self._metrics), media_type=CONTENT_TYPE_LATEST), receive
-        name: object = request.query_params.get("model")
+        name = request.query_params.get("model")
         if request.method == "POST":
             body = await self._first.body(request)
-            with suppress(
-                ValueError, RecursionError, AttributeError
-            ):  # the route says what is wrong
-                name = json.loads(body).get("model") or name
+            if path != "/" or body.lstrip().startswith(b"{"):  # or else it is an image
+                name = _Addressed.model_validate_json(body).model or name
             receive = _replaying(body, receive)
         return self._apps[self._chosen(path, name)], receive
 
-    def _chosen(self, path: str, name: object) -> str:
-        if isinstance(name, str) and name in self._apps:
-            return name
-        able = [x for x in self._apps if path == "/" or path in self._paths[x]]
+    def _chosen(self, path: str, name: str | None) -> str:
+        able = [each for each in self._apps if path in self._paths[each]]
+        if name in able:
+            return str(name)
         if name is not None:
             able = [x for x in able if info_of(self._services[x].model).source == name]
         if len(able) == 1:

@@ -73,8 +73,9 @@ def pack(root: Path, target: Path, data: Source, columns: Mapping[str, str]) -> 
             (folder / "model.onnx").write_bytes(model.SerializeToString())
             del model
             # Some languages' bindings cannot read a model's metadata.
-            (folder / "canaries.json").write_text(metadata["offramp.canaries"] + "\n")
-            _write_settings(bundle, folder)
+            for key, text in metadata.items():
+                (folder / f"{key.removeprefix('offramp.')}.json").write_text(text + "\n", "utf-8")
+            _write_settings(bundle, policy.thresholds, folder)
             inputs = [*known.items(), *((row.where, row.input) for row in rows)]
             _check_same(folder, served, inputs, threads)
             if target.exists():
@@ -101,7 +102,7 @@ def _require_one_graph(info: Any) -> None:
         )
 
 
-def _write_settings(bundle: Bundle, folder: Path) -> None:
+def _write_settings(bundle: Bundle, thresholds: dict[str, float], folder: Path) -> None:
     info, reads = bundle.info, bundle.info.tokenization
     tokenizer = open_tokenizer(bundle.path(reads.file), reads)
     tokenizer.enable_truncation(
@@ -124,6 +125,8 @@ def _write_settings(bundle: Bundle, folder: Path) -> None:
             "model_type": info.family,
             "problem_type": PROBLEMS[info.task],
             "function_to_apply": info.activation,
+            "thresholds": thresholds,
+            "prompts": info.vectors.prompts if info.vectors else {},
             "id2label": dict(enumerate(info.labels)),
             "label2id": {label: number for number, label in enumerate(info.labels)},
         },

@@ -110,6 +110,7 @@ def test_a_proof_needs_enough_new_rows_for_every_condition(classifier, drifted, 
     assert [each.about for each in kept.parts[1:]] == [*tiny.LABELS]
     assert not proof(drifted[1][:40] * 20).proven  # all rows agree, but each label has too few
     assert not proof(drifted[0] + drifted[1][:300]).proven
+    assert not proof(drifted[1][:900] + drifted[0][:1] * 200).proven  # one input is frequent
     assert proof(classifier.data).parts[0].draws <= 1200 - 600 - 420
     data = tiny.write_jsonl(tmp_path / "few.jsonl", drifted[1][:10])
     done = CliRunner().invoke(cli, ["evaluate", str(classifier.bundle), "--data", data, "--prove"])

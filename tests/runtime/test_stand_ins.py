@@ -1,7 +1,9 @@
 """A model takes the calls of the objects that it replaces, and gives results of their shapes."""
 
 import asyncio
+import gc
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import transformers
 
 import offramp
 from offramp import OfframpError, OfframpWarning
+from offramp.runtime.model import pipeline_of
 from tests import FORMATS, tiny
 
 TEXTS = tiny.texts(5, seed=17)
@@ -51,7 +54,7 @@ def test_a_pair_and_zero_shot_are_called_as_their_pipelines_are(regressor, zero_
     )
     for inputs in (TEXTS[0], TEXTS):
         wanted = pipeline(inputs, list(labels), **settings)
-        assert model(inputs, labels[::-1], **settings, full=True) == near(wanted)
+        assert model(inputs, np.array(labels[::-1]), **settings, full=True) == near(wanted)
     with pytest.raises(OfframpError, match="`multi_label`"):
         model(TEXTS, labels, multi_label=True)
 
@@ -73,7 +76,7 @@ def test_an_embedder_encodes_as_sentence_transformers_does(embedder):
 def test_a_cross_encoder_scores_pairs_by_their_querys_ranking(regressor):
     model, queries = offramp.load(FORMATS / "8-ranking/bundle"), ["kan", "lon lora"]
     scorer = model.as_cross_encoder()
-    found = scorer.predict([(query, text) for text in TEXTS for query in queries])
+    found = scorer.predict((query, text) for text in TEXTS for query in queries)
     for number, query in enumerate(queries):
         ranked = scorer.rank(query, TEXTS, batch_size=4)
         scores = found[number::2][[each["corpus_id"] for each in ranked]]
@@ -89,6 +92,7 @@ def test_a_generator_is_called_as_its_pipeline_is():
     text = model.generate(["kan"])[0].text
     assert model(chat) == [{"generated_text": [*chat, {"role": "assistant", "content": text}]}]
     assert model(["kan"], return_full_text=False, do_sample=False) == [[{"generated_text": text}]]
+    assert model({"text": "kan"}) == model("kan") == [{"generated_text": "kan" + text}]
     with pytest.raises(OfframpError, match="`do_sample`"):
         model("kan", do_sample=True)
 
@@ -115,3 +119,20 @@ def test_full_is_refused_where_the_original_is_not_there(tmp_path):
     with pytest.raises(OfframpError, match="now holds another export"):
         model.predict(TEXTS, full=True)
     assert len(model.predict(TEXTS)) == 5
+
+
+def test_a_refused_second_opinion_does_not_keep_the_engines():
+    async def ask():
+        try:
+            await model.apredict(TEXTS, full=True)
+        except OfframpError as error:
+            return str(error)
+
+    pipeline = weakref.ref(pipeline_of(model := offramp.load(FORMATS / "7-slim/bundle")))
+    gc.disable()
+    try:
+        assert "slim copy" in asyncio.run(ask())
+        model.close()
+        assert pipeline() is None
+    finally:
+        gc.enable()

@@ -101,10 +101,11 @@ def test_a_model_is_chosen_by_its_name_or_its_path(up, http, library):
     for path, body, status, cause in (
         ("/predict", {"inputs": "kan"}, 400, "one of labels, vectors, ranks"),
         ("/predict", {"inputs": "kan", "model": "other"}, 404, "no model 'other'"),
-        ("/predict", {"inputs": "kan", "model": [1]}, 404, "no model [1]"),
+        ("/predict", {"inputs": "kan", "model": [1]}, 400, "model: "),
         ("/models/labels/predict", {"inputs": "kan", "model": "vectors"}, 404, "no model"),
         ("/v2/models/other/infer", {}, 404, "no model 'other'"),
-        ("/embed", {"inputs": "kan", "model": "labels"}, 404, ""),
+        ("/embed", {"inputs": "kan", "model": "labels"}, 404, "no model 'labels' has this route"),
+        ("/", {"inputs": "kan"}, 400, "one of labels, vectors, ranks"),
         ("/embed", [], 400, "the body"),
         ("/embed", {"inputs": "k" * 3_000_000}, 413, "over the limit"),
     ):

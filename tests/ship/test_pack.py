@@ -119,6 +119,12 @@ def test_it_is_valid_onnx_and_carries_its_certificate_and_canaries(packed):
         assert layers[0] == canary["exit_layer"]
 
 
+def test_the_folder_holds_the_thresholds_that_the_caller_must_apply(tmp_path):
+    api.pack(FORMATS / "7-thresholds/bundle", tmp_path, TEXTS)
+    for name in ("config.json", "certificate.json"):
+        assert json.loads((tmp_path / name).read_text())["thresholds"] == {"red": 0.8, "blue": 0.3}
+
+
 @pytest.mark.parametrize("mask", [np.ones((1, 41), np.int64), np.array([[1, 1], [0, 0]])])
 def test_a_row_that_is_empty_or_past_the_limit_fails_by_name(packed, mask):
     session = onnxruntime.InferenceSession(packed / "model.onnx")

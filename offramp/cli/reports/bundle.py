@@ -150,7 +150,7 @@ def describe_evaluation(found: Evaluation) -> str:
         lines += [
             (
                 "",
-                f"{x.about}: {x.mean_loss:.2%} of {x.draws:,} new draws, against {x.tolerance:.2%}"
+                f"{x.about}: {x.mean_loss:.2%} of {x.draws:,} draws, against {x.tolerance:.2%}"
                 f" (p = {x.p_value:.2g})",
             )
             for x in proof.parts
