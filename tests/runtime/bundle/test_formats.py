@@ -44,7 +44,7 @@ def test_it_serves_the_same_answers_and_recalibrates(folder, tmp_path):
     bundle = shutil.copytree(folder / "bundle", tmp_path / "bundle")
     if read_manifest(bundle).slim:
         return
-    plain = task in ("classification", "generation", "zero-shot", "embedding")
+    plain = task in ("classification", "generation", "zero-shot", "choice", "embedding")
     rows = tiny.texts(300, seed=2) if plain else tiny_tasks.rows(task, 60, 2)
     waived = {"per_class": False, "group_loss": "mean", "columns": {"group": ""}}
     fresh = read_manifest(bundle).format_version >= 8  # the key to its rows is on another machine
