@@ -80,6 +80,7 @@ def test_modules_beside_a_head_need_a_task(tmp_path):
 def test_an_option_is_refused_only_where_transformers_reads_it(family):
     name = family.replace("-", "_").removesuffix("_text")
     code = inspect.getsource(import_module(f"transformers.models.{name}.modeling_{name}"))
+    code = re.sub(r">>> .*|config\.\w+ = ", "", code)  # examples and assignments read nothing
     for option in mapper.OPTIONS.keys() - {"quantization_config"}:
         read = re.search(rf'config(\.|, "){option}\b', code)
         before = option == "position_embedding_type" and family in (

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import offramp
 from offramp import OfframpError, api
-from offramp.export.encoder import checkpoint
+from offramp.export.encoder import checkpoint, tasks
 from offramp.export.generation.checkpoint import load_checkpoint
 from offramp.export.options import ModelOptions
 from offramp.runtime.bundle.schema import Prompt, Tokenization
@@ -88,7 +88,8 @@ def test_a_tokenizer_that_does_not_fit_the_embeddings_is_named(tmp_path):
 
 
 def test_a_wrong_assumption_of_the_loader_is_caught_by_the_pipeline(source, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_of_sequences", lambda *_: ("classification", "sigmoid"))
+    for module in (checkpoint, tasks):
+        monkeypatch.setattr(module, "of_sequences", lambda *_: ("classification", "sigmoid"))
     with pytest.raises(OfframpError, match="differs from that of transformers' pipeline"):
         export(source)
 

@@ -103,8 +103,11 @@ def test_a_guard_ignores_the_batch_and_holds_in_a_slim_copy(guarded, tmp_path):
 def test_evaluate_counts_each_label_and_its_check_sees_one_that_is_lost(guarded, waived, tmp_path):
     bundle, traffic, own = guarded
     found = api.evaluate(waived, own)
-    assert [(x.label, x.given) for x in found.labels] == [("blue", len(own))]
-    assert found.labels[0].kept == round(kept_share(waived, "blue", own) * len(own))
+    *others, blue = found.labels
+    assert (blue.label, blue.given) == ("blue", len(own))
+    assert blue.kept == round(kept_share(waived, "blue", own) * len(own))
+    assert not any(each.given for each in others)
+    assert sum(each.gained for each in others) == blue.given - blue.kept
 
     given = zip(own, labels_of(waived, own, full=False), strict=True)
     rows = traffic + [text for text, labels in given if "blue" not in labels][:15]

@@ -92,7 +92,9 @@ def test_an_image_head_names_classes_that_it_has_no_picture_of():
     weight = torch.nn.functional.normalize(torch.randn(classes, 32))
     # The first token says nothing, and the others hint at the class.
     hidden = torch.randn(classes, 9, 32) / 8 + weight[:, None] * (torch.arange(9) > 0)[:, None]
-    states = SimpleNamespace(lengths=np.full(classes, 9), read=lambda at: hidden[at].flatten(0, 1))
+    states = SimpleNamespace(
+        lengths=np.full(classes, 9), causal=False, read=lambda at: hidden[at].flatten(0, 1)
+    )
     teacher = Teacher("image-classification", "softmax", None, 20 * weight @ weight.T)
     own = weight, torch.zeros(classes)
     head = train_predictor(states, rows[:200], rows[200:250], teacher, own)

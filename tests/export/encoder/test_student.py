@@ -109,13 +109,16 @@ def test_minutes_buy_rows_and_pruning(tmp_path, monkeypatch):
 
     monkeypatch.setattr(model, "plan_effort", stop)
     monkeypatch.setattr(effort, "_seconds_a_token", lambda *_: 1e-3)
+    least_gain = effort.LEAST_GAIN  # which tiny models otherwise waive
     for minutes in (0.5, None, 12):
         with (
             tiny_students.training_students(),
             tiny_pruned.pruning_tiny_models(),
-            pytest.raises(OfframpError, match="planned"),
+            pytest.MonkeyPatch.context() as patch,
         ):
-            api.export(source, tmp_path / "bundle", rows, tolerance=0.15, minutes=minutes)
+            patch.setattr(effort, "LEAST_GAIN", least_gain)
+            with pytest.raises(OfframpError, match="planned"):
+                api.export(source, tmp_path / "bundle", rows, tolerance=0.15, minutes=minutes)
     short, usual, long = seen
     assert short.least_gain > usual.least_gain > long.least_gain == 1
     assert short.examples.real < usual.examples.real

@@ -109,7 +109,8 @@ def _outputs(spec: Linear, count: int) -> Linear:
 
 
 def _inputs(spec: Linear, count: int) -> Linear:
-    return spec.model_copy(update={"weight": _narrow(spec.weight, 0, count)})
+    names = "weight", "factor", "shift"
+    return spec.model_copy(update={n: _narrow(getattr(spec, n), 0, count) for n in names})
 
 
 def _narrow(weight: Weight | None, axis: int, size: int) -> Weight | None:
