@@ -1,6 +1,7 @@
 """What the user asks of an export, apart from its calibration."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -35,15 +36,20 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         if self.long is not None:
-            look_up(dict.fromkeys(get_args(Long)), self.long, "--long")
+            look_up(dict.fromkeys(get_args(Long)), str(self.long), "--long")
         if not isinstance(self.system, str | None):
             raise OfframpError(f"--system must be a text, got {self.system!r}")
         if not isinstance(self.template_args, Mapping | None):
             raise OfframpError(f"template_args must be a mapping, got {self.template_args!r}")
+        if not all(isinstance(key, str) for key in self.template_args or ()):
+            raise OfframpError("the keys of template_args must be texts")
         if self.task == CHOICE:
             self._check_choice()
         elif self.prompt is not None:
             raise OfframpError(f"--prompt is for --task choice, and not {self.task}")
+        for text in (self.prompt, self.system, *(self.labels if self.task == CHOICE else ())):
+            if text and re.search("[\ud800-\udfff]", text):
+                raise OfframpError(f"{text[:80]!r} has a byte that is not valid UTF-8")
         if self.beams is not None and require_count("beams", self.beams) > MOST_BEAMS:
             raise OfframpError(f"--beams must be at most {MOST_BEAMS}, got {self.beams}")
         if self.aggregation is not None:
@@ -60,9 +66,10 @@ class ModelOptions:
             raise OfframpError(
                 f"--task choice needs a --prompt with one {{}} for the text, got {self.prompt!r}"
             )
-        if isinstance(self.labels, str):
+        if isinstance(self.labels, str) or not isinstance(self.labels, Sequence):
             raise OfframpError(f"labels must be a list, got {self.labels!r}")
-        check_label_list(self.labels, CHOICE)
+        # Results name a label without the spaces around it.
+        check_label_list([x.strip() if isinstance(x, str) else x for x in self.labels], CHOICE)
 
     @property
     def finetunes(self) -> bool:

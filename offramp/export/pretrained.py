@@ -141,16 +141,19 @@ def load_tokenizer(source: str, model: Any, spare_controls: bool = False) -> Any
     return tokenizer
 
 
-def needed_length(tokenizer: Any, texts: Iterable[str], limit: int) -> int:
+def needed_length(tokenizer: Any, texts: Iterable[str], limit: int, prompt: str = "") -> int:
     """Lowers a decoder's limit to a power of two with room for twice the longest of the texts.
 
     At its whole context, one long input would take many gigabytes for its attention or its cache.
+    The tokens of a `prompt` are added, so that it takes none of that room.
     """
     if limit <= LONG_CONTEXT:
         return limit
     long = [text for text in texts if 2 * len(text.encode()) > LONG_CONTEXT]
     longest = max((len(tokenizer(text, verbose=False).input_ids) for text in long), default=0)
-    if (needed := max(LONG_CONTEXT, 1 << (2 * longest - 1).bit_length())) < limit:
+    needed = max(LONG_CONTEXT, 1 << (2 * longest - 1).bit_length())
+    needed += len(tokenizer(prompt, verbose=False).input_ids) if prompt else 0
+    if needed < limit:
         say(f"The limit is {needed:,} tokens; --max-length allows up to {limit:,}")
     return min(needed, limit)
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+import jinja2
+
 from offramp.export.options import ModelOptions
 from offramp.runtime.bundle.schema import Prompt
 from offramp.runtime.errors import OfframpError
@@ -99,7 +101,8 @@ def chat_of(source: str, tokenizer: Any, options: ModelOptions) -> Chat | None:
             raise OfframpError(f"{flag} is for a chat template, and none is used for {source}")
         return None
     for name in arguments:
-        if not re.search(rf"\b{re.escape(name)}\b", tokenizer.get_chat_template()):
+        tokens = jinja2.Environment().lex(tokenizer.get_chat_template())
+        if ("name", name) not in {token[1:] for token in tokens}:
             raise OfframpError(f"{source}'s chat template never reads {name!r}")
     first = [{"role": "system", "content": system}] * (system is not None)
     chat = Chat(

@@ -40,8 +40,9 @@ def require_usual(settings: Mapping[str, Any], usual: Mapping[str, Any]) -> None
 
 
 def require_pipelines_usual(task: Task, settings: Mapping[str, Any]) -> None:
-    usual: dict[str, Any] = {"truncation": True, "padding": ANY}
-    usual["max_length"] = task.info.tokenization.max_length
+    cuts = task.long == "truncate" and not task.windows
+    usual: dict[str, Any] = {"truncation": cuts, "padding": ANY}
+    usual |= {"max_length": task.info.tokenization.max_length} if cuts else {}
     if isinstance(task, ClassifyZeroShot):
         if isinstance(labels := settings.get("candidate_labels"), str):
             labels = [label.strip() for label in labels.split(",")]

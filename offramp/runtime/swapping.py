@@ -30,7 +30,10 @@ def difference(new: Loaded, old: Loaded) -> str | None:
         return f"is for {_kind(new)}, and this model {_kind(old)}"
     theirs, ours = new.pipeline.meaning(), old.pipeline.meaning()
     for name in (x for x in ours if x in theirs and theirs[x] != ours[x]):
-        found, wanted = (repr(each[name])[:LONGEST_VALUE] for each in (theirs, ours))
+        both = [repr(each[name]) for each in (theirs, ours)]
+        same = next((at for at, (a, b) in enumerate(zip(*both, strict=False)) if a != b), 0)
+        start = max(same - LONGEST_VALUE // 2, 0)  # so that the change shows
+        found, wanted = ("..." * bool(start) + x[start : start + LONGEST_VALUE] for x in both)
         return f"has the {name} {found}, and this model {wanted}"
     if new.info.task == "embedding" and not _same_space(new, old):
         return "is another model, whose vectors cannot be compared with this one's"

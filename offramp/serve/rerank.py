@@ -85,7 +85,8 @@ def routes(service: Service) -> APIRouter:
         documents = [{"text": x} if isinstance(x, str) else x for x in asked.documents]
         texts = [each.get("text") for each in documents]
         found, cut = await ranked(request, asked.query, texts, asked.top_n, asked.full)
-        if (most := asked.max_tokens_per_doc) is not None and most < max_length():
+        in_windows = info_of(service.model).tokenization.long == "windows"
+        if (most := asked.max_tokens_per_doc) is not None and (in_windows or most < max_length()):
             await asyncio.to_thread(_require_within, service, texts, most)
         scores = _scores(found, raw=False)
         results = [
@@ -119,7 +120,7 @@ def _require_within(service: Service, texts: list[Any], most: int) -> None:
         if len(task.tokenizer.first_ids(text, most + 1)) > most:
             raise OfframpError(
                 f"max_tokens_per_doc would cut document {index}, and this bundle is certified to "
-                f"read {task.info.tokenization.max_length} tokens; leave it out"
+                "read more of it; leave it out"
             )
 
 

@@ -136,3 +136,10 @@ def test_a_refused_second_opinion_does_not_keep_the_engines():
         assert pipeline() is None
     finally:
         gc.enable()
+
+
+def test_a_bundle_with_windows_refuses_to_be_asked_for_a_cut():
+    model = offramp.load(FORMATS / "8-bart/bundle")
+    assert model("kan", truncation=False) == model("kan")
+    with pytest.raises(OfframpError, match="`truncation`"):
+        model("kan", truncation=True)

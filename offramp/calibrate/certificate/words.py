@@ -48,10 +48,10 @@ def promise(
         sentence += ", among those of each label that the original gives"
     if settings.conditional and not (splits.grouped or splits.unseen_only or loss.graded):
         sentence += f", so it keeps at least {percent(1 - settings.tolerance)} of its accuracy"
-    return " ".join([sentence + ".", *_further(settings, conditions)])
+    return " ".join([sentence + ".", *_further(settings, conditions, task)])
 
 
-def _further(settings: Settings, conditions: Sequence[Condition]) -> Iterator[str]:
+def _further(settings: Settings, conditions: Sequence[Condition], task: Task) -> Iterator[str]:
     """A sentence for each kind of further condition. The certificate lists their labels."""
     if any(each.test == FIRST_PLACE for each in conditions):
         yield f"It puts another document first on at most {percent(settings.tolerance)} of them."
@@ -75,6 +75,8 @@ def _further(settings: Settings, conditions: Sequence[Condition]) -> Iterator[st
                 f"but {percent(max(each.tolerance for each in misses))} of the inputs that the "
                 "original scores highest for it run the whole model."
             )
+            if task.windows or task.long == "windows":
+                yield "Of a long one, that is the window that it scores highest."
         if rest:
             yield f"For {_labels(rest)} the rows allow at most a wider or a pooled bound."
 

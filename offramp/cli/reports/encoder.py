@@ -2,7 +2,7 @@
 
 from offramp.cli.reports.layout import exits_after
 from offramp.runtime.bundle.files import Bundle
-from offramp.runtime.bundle.schema import UNPRUNED, Kind, ModelInfo, Prompt, Vectors
+from offramp.runtime.bundle.schema import UNPRUNED, Kind, ModelInfo, Vectors
 from offramp.runtime.encoder.exit_loop import ALWAYS
 from offramp.runtime.tasks import TASKS
 
@@ -19,7 +19,11 @@ def model(info: ModelInfo) -> list[tuple[str, str]]:
     return [
         ("Task", info.task + (f": {labels}" if named else "")),
         ("Input", info.kind.value + limit),
-        *([("Prompt", _prompt(info.tokenization.templates[""]))] if info.task == "choice" else []),
+        *(
+            [("Prompt", repr(info.tokenization.templates[""].as_given))]
+            if info.task == "choice"
+            else []
+        ),
         *([("Vectors", _vectors(info.vectors))] if info.vectors else []),
         ("Parity", f"{compared} within {info.parity_error:.1g} of transformers at export"),
         *[("Pruned", ", ".join(info.pruned))] * bool(info.pruned),
@@ -46,11 +50,6 @@ def serves(bundle: Bundle, backend: str) -> str:
     if policy.gate:
         parts.append(f"{certificate.unfamiliar_share or 0:.1%} unfamiliar")
     return ", ".join(parts)
-
-
-def _prompt(prompt: Prompt) -> str:
-    own = prompt.prefix + "{}" + prompt.suffix
-    return repr(own if prompt.prefix or prompt.suffix else prompt.opening + own + prompt.closing)
 
 
 def _vectors(vectors: Vectors) -> str:

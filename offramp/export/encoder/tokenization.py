@@ -61,9 +61,9 @@ def tokenization_of(
     if limit < shortest:
         raise OfframpError(f"{source}'s limit of {limit} tokens leaves no room; pass --max-length")
     if config.model_type in DECODERS and not max_length:
-        limit = needed_length(
-            tokenizer, map(_longest, rows if options.long != "windows" else ()), limit
-        )
+        texts = map(_longest, rows if options.long != "windows" else ())
+        prompt = (options.system or "") + (options.prompt or "")
+        limit = needed_length(tokenizer, texts, limit, prompt)
     skips = config.model_type in DECODERS and type(model).__name__.endswith(SEQUENCE)
     return Tokenization(
         file="tokenizer.json",

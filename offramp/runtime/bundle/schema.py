@@ -78,6 +78,12 @@ class Prompt(Document):
     ending: tuple[int, ...] = optional(())  # an encoder's last tokens, which a cut spares
     system: str | None = optional(None)  # the system message within `opening`
 
+    @property
+    def as_given(self) -> str:
+        """A choice's `--prompt`. With no chat template, it is all that stands around the text."""
+        own = self.prefix + "{}" + self.suffix
+        return own if self.prefix or self.suffix else self.opening + own + self.closing
+
     @cached_property
     def controls(self) -> re.Pattern[str]:
         longest_first = sorted(self.plain_ids, key=len, reverse=True)

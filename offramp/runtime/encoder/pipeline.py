@@ -86,7 +86,8 @@ class EncoderPipeline(Pipeline):
         elif task.scored:  # in order, since the inference protocol's `scores` have no names
             found["labels"] = task.labels
         if info.task == "choice":
-            found["prompt"] = info.tokenization.templates[""].model_dump(exclude={"plain_ids"})
+            prompt = info.tokenization.templates[""]  # its template may hold the day of the export
+            found |= {"prompt": prompt.as_given, "system message": prompt.system}
         if info.vectors:
             found |= {f"vectors' {name}": x for name, x in info.vectors.model_dump().items()}
         return found

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import offramp
 from offramp import OfframpError, api
 from offramp.cli.commands import cli
+from offramp.export.encoder import checkpoint
+from offramp.export.options import ModelOptions
 from offramp.runtime.bundle.files import open_bundle
 from offramp.runtime.inputs.parsing import Text
 from tests import tiny, tiny_decoders, tiny_students
@@ -87,6 +89,10 @@ def test_no_text_ends_the_turn_or_loses_the_question(reader, text):
         ({"prompt": None}, "needs a --prompt"),
         ({"prompt": "kan " * 200 + "{}"}, "leave a text no room"),
         ({"template_args": {"thinking": False}}, "never reads 'thinking'"),
+        ({"template_args": {"assistant": 1}}, "never reads 'assistant'"),
+        ({"template_args": {1: 2}}, "must be texts"),
+        ({"prompt": "caf\udce9 {}"}, "not valid UTF-8"),
+        ({"labels": ["red", " red"]}, "given twice"),
         ({"system": "Be brief.", "no_chat_template": True}, "--system is for a chat template"),
         ({"system": END}, "cannot hold this model's control tokens"),
         (
@@ -147,3 +153,14 @@ def test_the_command_exports_a_classifier_with_exits_a_student_and_thresholds(tm
     assert repr(PROMPT) in CliRunner().invoke(cli, ["inspect", str(bundle)]).output
     with pytest.raises(OfframpError, match="--label is for zero-shot"):
         api.calibrate(bundle, data, labels=["kan", "lon"])
+
+
+def test_a_long_prompt_takes_none_of_the_texts_room(tmp_path):
+    source = chat_model(tmp_path, num_hidden_layers=1, max_position_embeddings=32_768)
+    settings = source / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"model_max_length": 32_768}))
+    options = ModelOptions(task="choice", prompt="kan " * 1_900 + "{}\n", labels=LABELS)
+    found = checkpoint.load_checkpoint(
+        str(source), checkpoint.load_config(str(source)), options, False
+    )
+    assert 2_048 + 1_900 <= found.tokenization.max_length < 8_192
