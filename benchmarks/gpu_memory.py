@@ -165,7 +165,6 @@ def llama_shape(
         prompt=Prompt(),
         rules=Rules(repetition_penalty=1.1),
         ignored=(),
-        finetuned=False,
         heads="none",
         parity_error=0,
     )

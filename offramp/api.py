@@ -1,4 +1,4 @@
-"""The commands `export`, `calibrate`, `evaluate`, `slim` and `pack` as functions.
+"""The commands `export`, `finetune`, `calibrate`, `evaluate`, `slim` and `pack` as functions.
 
 An option is its flag's name with underscores, and `loss` may be a function of your own. `data` is a
 path, a table, or rows: strings, pairs, images, or mappings with a file's fields.
@@ -19,11 +19,12 @@ with needing("calibrate"):
     from offramp.data.rows import parse_columns, source_of
     from offramp.evaluate import job as evaluation
     from offramp.evaluate.comparison import Evaluation
+    from offramp.export.finetune.report import FineTuning
     from offramp.export.options import ModelOptions
     from offramp.ship import pack as packing
     from offramp.ship import slim as slimming
 
-__all__ = ["calibrate", "evaluate", "export", "pack", "slim"]
+__all__ = ["calibrate", "evaluate", "export", "finetune", "pack", "slim"]
 
 Location = str | os.PathLike[str]
 Data = Location | Iterable[Any]
@@ -47,6 +48,24 @@ def export(
     with needing("export"):
         return export(
             os.fspath(model), Path(bundle), *files, _columns(columns), **_given(options, known)
+        )
+
+
+def finetune(
+    model: Location,
+    checkpoint: Location,
+    data: Data,
+    *,
+    columns: Mapping[str, str] | None = None,
+    **options: Any,
+) -> FineTuning:
+    """Train a generator for early exits, and save it to `checkpoint`. Needs the `export` extra."""
+    from offramp.export.finetune.job import OPTIONS, finetune
+
+    given = _given(options, OPTIONS)
+    with needing("export"):
+        return finetune(
+            os.fspath(model), Path(checkpoint), source_of(data), _columns(columns), **given
         )
 
 
@@ -92,7 +111,11 @@ def _columns(columns: Mapping[str, str] | None) -> dict[str, str]:
 def _given(options: dict[str, Any], known: set[str]) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
     for name in given:
-        look_up(dict.fromkeys(sorted({*known, "loss"})), name, "option")
+        look_up(
+            dict.fromkeys(sorted(known | ({"loss"} if "distance" in known else set()))),
+            name,
+            "option",
+        )
     if "loss" in given and "distance" in given:
         raise OfframpError("`loss` and `distance` are one option; give one of them")
     return {"distance" if name == "loss" else name: value for name, value in given.items()}

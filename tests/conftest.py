@@ -271,9 +271,9 @@ def with_student(tmp_path_factory, fixed_costs):
 
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory, real_sized_times):
-    """Exports a tiny generator."""
+    """Exports a tiny generator. Its `heads` are "adapters", its "own", or as "estimated"."""
 
-    def make(variant, rows=80, checkpoint=None, folder=None, **options):
+    def make(variant, rows=80, checkpoint=None, folder=None, heads="adapters", **options):
         folder = folder or tmp_path_factory.mktemp(variant)
         source = tiny_generators.checkpoint(folder / "checkpoint", variant, **checkpoint or {})
         data = tiny.write_jsonl(folder / "data.jsonl", tiny.texts(rows))
@@ -286,6 +286,9 @@ def exported(tmp_path_factory, real_sized_times):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("offramp.export.job.certify_bundle", certify)
+            if heads != "estimated":
+                savings = iter({"adapters": (0.5, 1), "own": (1, 0.5)}[heads])
+                patch.setattr("offramp.export.generation.exits._saving", lambda *_: next(savings))
             patch.setattr("offramp.export.generation.int8.MOST_READ", 1)
             patch.setattr("offramp.export.generation.int8.MOST_TOKENS", 1)  # so it takes the fewest
             export(str(source), folder / "bundle", data, None, {}, **options)

@@ -1,12 +1,15 @@
 """CALM's table for one bundle: each confidence measure, a static exit and the oracle.
 
-Thresholds are tested from the highest down, as in the paper. See docs/benchmarks.md.
+Each is tested from its safest threshold on, as in the paper. See docs/benchmarks.md.
 """
 
+import random
+import tempfile
 from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import islice, product, takewhile
+from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
+from time import perf_counter
 
 import click
 import figures
@@ -14,88 +17,73 @@ import numpy as np
 from generators.scratch import workbench
 
 from offramp.calibrate.generation import replay
-from offramp.calibrate.generation.levers.precision import in_precisions
 from offramp.calibrate.generation.levers.screen import Screened
-from offramp.calibrate.generation.losses import TextJudge
+from offramp.calibrate.generation.losses import TextJudge, texts_of
+from offramp.calibrate.generation.quality import quality
 from offramp.calibrate.generation.timing import Stopwatch
-from offramp.calibrate.generation.workbench import GeneratorWorkbench
+from offramp.calibrate.generation.workbench import BATCH_SIZE, GeneratorWorkbench
 from offramp.calibrate.guarantee.pvalues import p_value, passes
 from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.settings import Settings
 from offramp.data.labels import references_of
 from offramp.data.rows import Row, read_rows
-from offramp.evaluate.generation import quality
+from offramp.export.encoder.checkpoint import load_config
+from offramp.export.generation.backbone import write_original
+from offramp.export.generation.checkpoint import load_checkpoint
+from offramp.export.options import ModelOptions
 from offramp.runtime.backends.engine import Array
 from offramp.runtime.encoder.exit_loop import NEVER
 from offramp.runtime.generation.schema import MEASURES
 from offramp.runtime.inputs.tokenizer import Tokens
 from offramp.runtime.losses.distances import DISTANCES
 
-GRID = (0.99, 0.97, 0.95, *(step / 10 for step in range(9, 0, -1)))
+PROMISES = (("textual", 0.1), ("textual", 0.25), ("risk", 0.02), ("risk", 0.05))
+HARMS = (0.05, 0.12, 0.25, 0.5, 0.9, 1.5, 2.5, 4)  # of a path's steps, as `replay` counts them
 ALWAYS = -1.0  # below every classifier's confidence
-SWEPT = (0.9, 0.7, 0.5)  # thresholds that are shown whether they pass or not
-TIMED_TOKENS = 800
+BASE = Plan("int8").using(Screened())
+TUNE_ROWS, TIMED_TOKENS = 100, 800
 
 Paths = dict[str, list[Plan]]  # by name, the safest plan first
 
 
 @click.command(help=__doc__)
 @click.argument("bundle", type=Path)
-@click.option("--heldout", type=Path, required=True, help="Shuffled: tune, calibration and test.")
-@click.option("--rows", "counts", default=(40, 150, 100), type=(int, int, int), help="Of each.")
-@click.option("--tolerance", "tolerances", default=(0.05, 0.1, 0.25), multiple=True)
-@click.option("--precision", default="int8-rows")
+@click.option("--heldout", type=Path, required=True, help="The rows that are scored and timed.")
+@click.option("--stock", default="google-t5/t5-small", help="The checkpoint before its training.")
 @click.option("--threads", default=2)
-def main(
-    bundle: Path,
-    heldout: Path,
-    counts: tuple[int, int, int],
-    tolerances: tuple[float, ...],
-    precision: str,
-    threads: int,
-) -> None:
-    rows = read_rows(heldout, {})
-    tune, calibration, test = (list(islice(rows, count)) for count in counts)
+def main(bundle: Path, heldout: Path, stock: str, threads: int) -> None:
+    """The export's `data.jsonl` and `calibration.jsonl` lie beside `heldout`."""
+    files = heldout.with_name("data.jsonl"), heldout.with_name("calibration.jsonl"), heldout
+    tune, calibration, test = (list(read_rows(file, {})) for file in files)
     with workbench(bundle, threads=threads) as bench:
-        of_encoder = precision if bench.specs["fp32"].encoder else "fp32"
-        base = in_precisions(ORIGINAL, precision, of_encoder).using(Screened())
-        paths, losses = paths_from(base, bench, tune), judge(bench, calibration)
-        # A fine-tuned decoder drifts from the original, even where no token leaves.
-        whole = base.with_exits({max(bench.heads["fp32"]): NEVER}, "classifier")
-        chosen = {"the original": ORIGINAL, "no exits": base, "no exit taken": whole}
-        for tolerance in tolerances:
+        paths, losses = paths_from(bench, bench.encode(tune[:TUNE_ROWS])), judge(bench, calibration)
+        chosen: dict[str, Plan | None] = {"fine-tuned, fp32": ORIGINAL, "no exits": BASE}
+        chosen["one check, no exit taken"] = BASE.with_exits({3: NEVER}, "classifier")
+        for consistency, tolerance in PROMISES:
             for name, path in paths.items():
-                chosen[f"{tolerance}, {name}"] = last_to_pass(path, losses, tolerance)
-        for name, threshold in product(("softmax, few exits", "classifier, few exits"), SWEPT):
-            chosen[f"not tested: {name}, {threshold}"] = paths[name][GRID.index(threshold)]
-        print_table(bench, chosen, base, test)
+                plan = last_to_pass(path, partial(losses, consistency), tolerance)
+                chosen[f"{consistency} {tolerance}, {name}"] = plan
+        print_table(bench, chosen, test, stock)
 
 
-def paths_from(base: Plan, bench: GeneratorWorkbench, rows: Sequence[Row]) -> Paths:
-    """With all exits live, as in the paper, and with those that save most on these rows."""
-    depths, tokens = tuple(bench.heads["fp32"]), encoded(bench, rows)
-    paths = {m: [base.with_exits(dict.fromkeys(depths, x), m) for x in GRID] for m in MEASURES}
-    paths["static"] = [base.with_exits({d: ALWAYS}, "classifier") for d in reversed(depths)]
-    costs = Stopwatch(bench, tokens, bench.original(tokens, "The original")).costs(base, depths)
-    trace = replay.record(bench, base, depths, tokens)
-    for measure in ("softmax", "classifier"):
-        fastest = {}
-        for option in sorted(
-            replay.options(trace, base, measure, [None], costs, bench.info), key=lambda x: -x.time
-        ):
-            fastest[option.plan.exits[0][1]] = option.plan
-        paths[f"{measure}, few exits"] = [fastest[threshold] for threshold in GRID]
-    return paths
+def paths_from(bench: GeneratorWorkbench, rows: Sequence[Tokens]) -> Paths:
+    """Each step has the live exits and the threshold that save most on these rows for its harm."""
+    depths, paths = tuple(bench.heads["fp32"]), {}
+    costs = Stopwatch(bench, rows, bench.decode(BASE, rows, "Decoding")).costs(BASE, depths)
+    trace = replay.record(bench, BASE, depths, rows)
+    for measure in MEASURES:
+        best = replay.frontier(replay.options(trace, BASE, measure, [None, 4], costs, bench.info))
+        steps = ([x.plan for x in best if x.harm <= harm][-1:] for harm in HARMS)
+        paths[measure] = list(dict.fromkeys(plan for step in steps for plan in step))
+    return paths | {"static": [BASE.with_exits({d: ALWAYS}, "classifier") for d in depths[::-1]]}
 
 
-def encoded(bench: GeneratorWorkbench, rows: Sequence[Row]) -> list[Tokens]:
-    return [bench.prompter.encode(row.input) for row in rows]
-
-
-def judge(bench: GeneratorWorkbench, rows: Sequence[Row]) -> Callable[[Plan], Array]:
-    tokens = encoded(bench, rows)
-    against = TextJudge(DISTANCES["rouge-l"], bench.texts(bench.original(tokens, "The original")))
-    return cache(lambda plan: against.losses(bench.texts(bench.decode(plan, tokens, "Testing"))))
+def judge(bench: GeneratorWorkbench, rows: Sequence[Row]) -> Callable[[str, Plan], Array]:
+    tokens = bench.encode(rows)
+    against = partial(TextJudge, DISTANCES["rouge-l"], bench.texts(bench.original(tokens, "fp32")))
+    judges = {"textual": against(), "risk": against(list(map(references_of, rows)))}
+    texts = cache(lambda plan: bench.texts(bench.decode(plan, tokens, "Testing")))
+    return lambda consistency, plan: judges[consistency].losses(texts(plan))
 
 
 def last_to_pass(
@@ -109,34 +97,60 @@ def last_to_pass(
     return [None, *takewhile(passed, path)][-1]
 
 
+def times(
+    bench: GeneratorWorkbench, plans: list[Plan], rows: Sequence[Tokens]
+) -> dict[Plan, tuple[float, float]]:
+    """Milliseconds for a token after the first, and for a whole row. The plans take turns."""
+    decoders, rng = {plan: bench.load(bench.policy(plan)) for plan in plans}, random.Random(0)
+    totals = {plan: np.zeros(3) for plan in plans}  # seconds to the first token, after it, tokens
+    for row in rows:
+        for plan in rng.sample(plans, len(plans)):
+            began = perf_counter()
+            next(steps := decoders[plan].steps([row], bench.info.max_new_tokens))
+            first, count = perf_counter(), len(list(steps))
+            totals[plan] += first - began, perf_counter() - first, count
+    return {p: (1000 * b / n, 1000 * (a + b) / len(rows)) for p, (a, b, n) in totals.items()}
+
+
+def stock_texts(bench: GeneratorWorkbench, source: str, rows: Sequence[Tokens]) -> list[str | None]:
+    checkpoint = load_checkpoint(source, load_config(source), ModelOptions())
+    with tempfile.TemporaryDirectory() as folder:
+        written = write_original(source, checkpoint, Path(folder), pairs=False)
+        decoder = written.decoder(written.reference, bench.threads)
+        return texts_of(bench.prompter, decoder.run(rows, BATCH_SIZE, bench.info.max_new_tokens))
+
+
 def print_table(
-    bench: GeneratorWorkbench, chosen: dict[str, Plan | None], base: Plan, rows: Sequence[Row]
+    bench: GeneratorWorkbench, chosen: dict[str, Plan | None], rows: Sequence[Row], stock: str
 ) -> None:
-    tokens, references = encoded(bench, rows), list(map(references_of, rows))
+    tokens, references = bench.encode(rows), list(map(references_of, rows))
     plans = list(dict.fromkeys(filter(None, chosen.values())))
     decoded = {plan: bench.decode(plan, tokens, "Judging") for plan in plans}
-    against = TextJudge(DISTANCES["rouge-l"], bench.texts(decoded[ORIGINAL]))
-    ms = Stopwatch(bench, tokens, decoded[ORIGINAL], TIMED_TOKENS).times(plans, "Timing")
-    lines = []
+    against = partial(TextJudge, DISTANCES["rouge-l"], bench.texts(decoded[ORIGINAL]))
+    written = np.cumsum([len(each.tokens) for each in decoded[ORIGINAL]])
+    ms = times(bench, plans, tokens[: np.searchsorted(written, TIMED_TOKENS) + 1])
+
+    def judged(texts: list[str | None]) -> list[float]:
+        scores = quality(texts, references)
+        losses = (each.losses(texts).mean() for each in (against(), against(references)))
+        return [*losses, scores["rouge-l"], scores["bleu"]]
+
+    lines = [["stock, fp32", *[None] * 5, *judged(stock_texts(bench, stock, tokens))]]
     for name, plan in chosen.items():
         if plan is None:
-            lines.append([name, "none passes", *[None] * 7])
+            lines.append([name, "none passes", *[None] * 8])
             continue
-        texts, threshold = bench.texts(decoded[plan]), plan.exits and plan.exits[0][1]
-        scores, layers = (
-            quality(texts, references),
-            np.concatenate([x.depths for x in decoded[plan]]),
-        )
-        line = [name, ", ".join(map(str, plan.depths)), threshold if threshold in GRID else None]
-        line += [layers.mean(), ms[plan], ms[base] / ms[plan], against.losses(texts).mean()]
-        lines.append([*line, scores["rouge-l"], scores["bleu"]])
+        layers, (token, row) = np.concatenate([x.depths for x in decoded[plan]]).mean(), ms[plan]
+        line = [name, ", ".join(map(str, plan.depths)), layers, token, ms[BASE][0] / token, row]
+        lines.append(line + judged(bench.texts(decoded[plan])))
     depths = tuple(bench.heads["fp32"])
-    wrong = replay.record(bench, base, depths, tokens).wrong
+    wrong = replay.record(bench, BASE, depths, tokens[:TUNE_ROWS]).wrong
     first_right = np.where(wrong, bench.info.num_layers, depths).min(1)
-    lines.append(["oracle", None, None, first_right.mean(), *[None] * 5])
-    columns = {"exits": "{}", "threshold": "{}", "layers": "{:.2f}", "ms a token": "{:.2f}"}
-    columns |= {"gain": "{:.2f}x", "distance": "{:.3f}", "ROUGE-L": "{:.1f}", "BLEU": "{:.1f}"}
-    figures.table(f"Exits of {bench.info.source}", columns, lines)
+    lines.append(["oracle", None, first_right.mean(), *[None] * 7])
+    title = f"Exits after {bench.info.prompt.prefix!r}, {len(rows)} rows"
+    columns = {"exits": "{}", "layers": "{:.2f}", "ms a token": "{:.2f}", "gain": "{:.2f}x"}
+    columns |= {"ms a row": "{:.0f}", "distance": "{:.3f}", "added risk": "{:.3f}"}
+    figures.table(title, columns | {"ROUGE-L": "{:.1f}", "BLEU": "{:.1f}"}, lines)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from gzip import open as open_gzip
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from harness import offramp, script
 
+Fields = dict[str, Any]
 Rows = tuple[str, int, int | None]  # a file's name, and a slice of its rows
 
 
@@ -21,7 +23,8 @@ class Task:
     calibration: Rows | None = None
     scripts: tuple[tuple[Any, ...], ...] = ()
     rival: tuple[Any, ...] = ()  # flags with which a copy is calibrated again, to race as well
-    starts: int = 1  # places in each text of `data`, from each of which it makes a row
+    reading: tuple[Any, ...] = ()  # flags of both the export and a fine-tuning before it
+    lessons: Callable[[Path], list[Fields]] | None = None  # the rows of that fine-tuning
 
 
 TASKS = {
@@ -58,37 +61,25 @@ TASKS = {
         ("cnn_dm", 900, 916),
         scripts=(("same_tokens", "--batch-size", 8),),
     ),
-    "calm": Task(
+    "calm-en-de": Task(
         "google-t5/t5-small",
-        (
-            *("--tolerance", 0.25, "--prefix", "summarize: ", "--max-new-tokens", 128),
-            *("--finetune-minutes", 10, "--without", "exits", "--without", "drafts"),
-        ),
-        ("cnn_dm", 0, 500),
-        ("cnn_dm", 600, None),
-        ("cnn_dm", 500, 540),
-        scripts=(("measures",),),  # it tests the exits itself
+        ("--tolerance", 0.25),
+        ("wmt_en_de.train", 9000, 10200),
+        ("wmt_en_de.train", 10800, None),
+        ("wmt_en_de.train", 10200, 10800),
+        scripts=(("measures",),),
+        reading=("--prefix", "translate English to German: ", "--max-new-tokens", 128),
+        lessons=lambda data: _some_references(_read(data, ("wmt_en_de.train", 0, 9000)), 2000),
     ),
-    "calm-hour": Task(
+    "calm-summaries": Task(
         "google-t5/t5-small",
-        (
-            *("--tolerance", 0.25, "--prefix", "summarize: ", "--max-new-tokens", 128),
-            *("--finetune-minutes", 60),
-        ),
-        ("cnn_dm", 0, 500),
-        ("cnn_dm", 600, None),
-        ("cnn_dm", 500, 600),
-        starts=6,
-    ),
-    "deep": Task(  # a frozen decoder of 12 layers
-        "google/flan-t5-base",
-        (
-            *("--tolerance", 0.25, "--prefix", "translate English to German: "),
-            *("--max-new-tokens", 48, "--without", "drafts"),
-        ),
-        ("wmt_en_de.train", 0, 300),
-        ("wmt_en_de.heldout", 0, 64),
-        ("wmt_en_de.train", 400, 464),
+        ("--tolerance", 0.25),
+        ("cnn_dm", 400, 600),
+        ("cnn_dm", 880, None),
+        ("cnn_dm", 600, 880),
+        scripts=(("measures",),),
+        reading=("--prefix", "summarize: ", "--max-new-tokens", 128),
+        lessons=lambda data: _with_tails(_read(data, ("cnn_dm", 0, 400)), 4),
     ),
     "answers": Task(
         "google/flan-t5-small",
@@ -124,18 +115,28 @@ def measure(data: Path, work: Path, threads: int) -> None:
     )
 
 
+def finetuned(name: str, data: Path, folder: Path, threads: int) -> Path:
+    task, checkpoint = TASKS[name], folder / "checkpoint"
+    folder.mkdir(parents=True, exist_ok=True)
+    if task.lessons and not checkpoint.exists():
+        options = ["--data", _write(task.lessons(data), folder / "lessons.jsonl"), *task.reading]
+        offramp("finetune", task.model, checkpoint, *options, "--threads", threads)
+    return checkpoint
+
+
 def export(name: str, data: Path, folder: Path, threads: int) -> None:
     task, bundle, rival = TASKS[name], folder / name, folder / f"{name}-rival"
     folder.mkdir(parents=True, exist_ok=True)
     options = ["--threads", threads]
-    options += ["--data", _cut(data, task.data, folder / "data.jsonl", task.starts)]
+    options += ["--data", _cut(data, task.data, folder / "data.jsonl")]
     if task.calibration:
         options += [
             "--calibration-data",
             _cut(data, task.calibration, folder / "calibration.jsonl"),
         ]
     if not bundle.exists():
-        offramp("export", task.model, bundle, *options, *task.flags)
+        model = finetuned(name, data, folder, threads) if task.lessons else task.model
+        offramp("export", model, bundle, *options, *task.reading, *task.flags)
     if task.rival and not rival.exists():
         offramp("calibrate", shutil.copytree(bundle, rival), *options, *task.rival)
 
@@ -152,18 +153,31 @@ def judge(name: str, data: Path, folder: Path, threads: int) -> None:
         script(f"generators.{module}", bundle, "--heldout", test, *options)
 
 
-def _cut(data: Path, rows: Rows, target: Path, starts: int = 1) -> Path:
+def _cut(data: Path, rows: Rows, target: Path) -> Path:
+    return _write(_read(data, rows), target)
+
+
+def _read(data: Path, rows: Rows) -> list[Fields]:
     name, start, stop = rows
     with open_gzip(data / f"{name}.jsonl.gz", "rt", encoding="utf-8") as file:
-        lines = file.readlines()[start:stop]
-    if starts > 1:
-        lines = [x for line in lines for x in _tails(json.loads(line)["text"], starts)]
-    target.write_text("".join(lines), encoding="utf-8")
+        return list(map(json.loads, file.readlines()[start:stop]))
+
+
+def _write(rows: list[Fields], target: Path) -> Path:
+    target.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return target
 
 
-def _tails(text: str, count: int) -> list[str]:
-    """Lines for the text, and for what follows some of its sentences."""
-    sentences = text.split(". ")
-    starts = sorted({len(sentences) * n // (count + 1) for n in range(count)})
-    return [json.dumps({"text": ". ".join(sentences[at:])}) + "\n" for at in starts]
+def _some_references(rows: list[Fields], count: int) -> list[Fields]:
+    return rows[:count] + [{"text": row["text"]} for row in rows[count:]]
+
+
+def _with_tails(rows: list[Fields], count: int) -> list[Fields]:
+    """Adds what follows some of each text's sentences, in that text's group."""
+    found = []
+    for group, row in enumerate(rows):
+        sentences = row["text"].split(". ")
+        starts = sorted({len(sentences) * n // (count + 2) for n in range(1, count + 1)} - {0})
+        tails = [{"text": ". ".join(sentences[at:])} for at in starts]
+        found += [each | {"group": group} for each in (row, *tails)]
+    return found

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-from offramp.graphs.spec import EncoderSpec
 from offramp.runtime.bundle.schema import Document
 
 Exits = Mapping[int, float]  # threshold by depth, shallowest first
@@ -28,8 +27,8 @@ class Setting(ABC):
     def __str__(self) -> str:
         """Describes it in a few words, for the progress messages and the certificate."""
 
-    def in_spec(self, spec: EncoderSpec, stored: Mapping[str, EncoderSpec]) -> EncoderSpec:
-        """Changes an encoder's spec before it is lowered. `stored` has the specs by precision."""
+    def in_spec(self, spec: Any, stored: Mapping[str, Any]) -> Any:
+        """Changes an encoder, or a generator's, before it is lowered. `stored` is by precision."""
         return spec
 
     def in_policy(self, policy: Any, bench: Any) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def main() -> None:
     except ModuleNotFoundError as error:
         if error.name not in EXTRAS:
             raise
-        extra = "export" if "export" in sys.argv[1:2] else EXTRAS[error.name]
+        extra = "export" if {"export", "finetune"} & {*sys.argv[1:2]} else EXTRAS[error.name]
         _fail(f"{error.name} is not installed; this command needs offramp's `{extra}` extra")
     except (OfframpError, OSError) as error:
         _fail(str(error))

@@ -31,22 +31,12 @@ def cli() -> None:
     "token-classification, question-answering, image-classification or generation.  "
     "[default: the checkpoint's]",
 )
-@click.option("--max-length", type=options.COUNT, help="Tokens kept.  [default: the model's limit]")
 @click.option(
     "--long",
     metavar="truncate|windows|error",
     help="What becomes of a text past that limit.  [default: truncate]",
 )
 @click.option("--prompt", metavar="TEXT", help="Choice: the question, with {} for the text.")
-@click.option("--system", metavar="TEXT", help="Chat models: the system message.")
-@click.option(
-    "--template-arg",
-    "template_args",
-    multiple=True,
-    metavar="KEY=VALUE",
-    callback=options.parse_template_args,
-    help="Chat models: a variable of the template, such as enable_thinking=false.",
-)
 @click.option(
     "--aggregation", metavar="simple|first|max|average", help="Of entities.  [default: simple]"
 )
@@ -55,17 +45,7 @@ def cli() -> None:
     type=float,
     help="Encoders: about how long to work; more buys a faster bundle.  [default: what pays most]",
 )
-@click.option("--prefix", metavar="TEXT", help="Generation: put before every input.")
-@click.option(
-    "--max-new-tokens", type=options.COUNT, help="Generation.  [default: the checkpoint's, or 256]"
-)
-@click.option("--no-chat-template", is_flag=True, help="Chat models: give it the bare text.")
-@click.option("--finetune", is_flag=True, help="Generation: train a copy of the decoder to exit.")
-@click.option(
-    "--finetune-minutes",
-    type=float,
-    help="Fine-tune for so long. If that is cut short, the same command goes on from there.",
-)
+@options.reading
 @click.option(
     "--beams",
     type=options.COUNT,
@@ -86,6 +66,28 @@ def export(
 
     job.export(model, bundle, data, calibration_data, columns, **options.given(settings))
     _summarize(bundle, settings["backend"])
+
+
+@cli.command()
+@click.argument("model")
+@click.argument("checkpoint", type=options.PATH)
+@options.data()
+@options.columns
+@click.option("--minutes", type=float, help="How long to train, at most.  [default: 60]")
+@options.reading
+@options.threads
+def finetune(
+    model: str, checkpoint: Path, data: Path, columns: dict[str, str], **settings: Any
+) -> None:
+    """Train the generator MODEL for early exits, and write it to the folder CHECKPOINT.
+
+    If that is cut short, the same command goes on from there.
+    """
+    from offramp.cli.reports.layout import table
+    from offramp.export.finetune import job
+
+    found = job.finetune(model, checkpoint, data, columns, **options.given(settings))
+    click.echo(f"\n{table(found.lines())}\n\nWrote {checkpoint}", err=True)
 
 
 @cli.command()

@@ -31,7 +31,7 @@ def _parse_thresholds(
     return found or None
 
 
-def parse_template_args(
+def _parse_template_args(
     _: click.Context, __: click.Parameter, value: tuple[str, ...]
 ) -> dict[str, Any] | None:
     """A value is JSON, with true and false in any letter case, or else a text."""
@@ -78,9 +78,33 @@ def data(required: bool = True) -> Callable[[Command], Command]:
     return click.option("--data", type=PATH, metavar="FILE", required=required, help=formats)
 
 
+def reading(command: Command) -> Command:
+    """Adds the options of `export` and `finetune` that say what a model reads and writes."""
+    add = _together(
+        click.option("--max-length", type=COUNT, help="Tokens kept.  [default: the model's limit]"),
+        click.option("--prefix", metavar="TEXT", help="Generation: put before every input."),
+        click.option(
+            "--max-new-tokens", type=COUNT, help="Generation.  [default: the checkpoint's, or 256]"
+        ),
+        click.option("--system", metavar="TEXT", help="Chat models: the system message."),
+        click.option(
+            "--template-arg",
+            "template_args",
+            multiple=True,
+            metavar="KEY=VALUE",
+            callback=_parse_template_args,
+            help="Chat models: a variable of the template, such as enable_thinking=false.",
+        ),
+        click.option(
+            "--no-chat-template", is_flag=True, help="Chat models: give it the bare text."
+        ),
+    )
+    return add(command)
+
+
 def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Command], Command]:
     """The options of `export` and `calibrate`, which word these three defaults differently."""
-    options = [
+    return _together(
         data(),
         click.option(
             "--calibration-data",
@@ -195,8 +219,10 @@ def calibration(tolerance: str, confidence: str, margin: str) -> Callable[[Comma
         backend,
         threads,
         click.option("--batch-size", type=COUNT, help="The one to optimize for.  [default: 1]"),
-    ]
+    )
 
+
+def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     def add(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)

@@ -17,11 +17,12 @@ SCRYPT = {"n": 2**14, "r": 8, "p": 1}  # 16 MB for each guess at a whole file
 
 
 def open_ledger(bundle: AnyBundle, *files: Iterable[Row]) -> Ledger:
-    """The bundle's ledger, with its key if the cache folder or one of `files` gives that.
+    """Reads the bundle's ledger, and gives it its key where that can be found."""
+    return with_key(bundle.read(bundle.manifest.ledger, Ledger), *files)
 
-    The files are read only if the cache folder lacks it.
-    """
-    ledger = bundle.read(bundle.manifest.ledger, Ledger)
+
+def with_key(ledger: Ledger, *files: Iterable[Row]) -> Ledger:
+    """Looks for the key in the cache folder, and only then in `files`."""
     if ledger.key_id is None:  # it came with its key
         return ledger.model_copy(update={"key_id": id_of(ledger.key)})
     found = ledger.with_key(_cached(ledger))

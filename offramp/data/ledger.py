@@ -67,8 +67,10 @@ class Ledger(Document):
         return self.deal is not None and self.deal.fingerprint == self.fingerprint(rows)
 
     def with_fit(self, rows: Sequence[Row], deal: Deal | None = None) -> Self:
-        fit = {"fitted": dict(self.copies(rows)), "fitted_groups": self.groups(rows), "deal": deal}
-        return self.model_copy(update=fit)
+        """Adds to what is fitted, which may be the rows of a checkpoint's fine-tuning."""
+        fitted = dict(Counter(self.fitted) + self.copies(rows))
+        groups = tuple(sorted({*self.fitted_groups, *self.groups(rows)}))
+        return self.model_copy(update={"fitted": fitted, "fitted_groups": groups, "deal": deal})
 
     def with_calibration(self, rows: Iterable[Row]) -> Self:
         if self.lacks_key:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import regex
-from sacrebleu.metrics.bleu import BLEU
 
 from offramp.calibrate.generation.losses import TextJudge, certified_distance, texts_of
+from offramp.calibrate.generation.quality import quality
 from offramp.data.labels import references_of
 from offramp.data.rows import Row
 from offramp.evaluate.check import Judged
@@ -19,9 +18,6 @@ from offramp.runtime.bundle.schema import Document
 from offramp.runtime.generation.schema import DecodingPolicy, GenerationCertificate
 from offramp.runtime.generation.sequence import Decoded
 from offramp.runtime.losses.custom import Given
-from offramp.runtime.losses.distances import DISTANCES, UNSPACED
-
-_UNSPACED = regex.compile(rf"{UNSPACED}\p{{M}}*", regex.V1)
 
 
 class Both(Document):
@@ -138,23 +134,3 @@ class TextComparison(Comparison):
                 name: Both(served=x, original=scores[1][name]) for name, x in scores[0].items()
             },
         )
-
-
-def quality(texts: Sequence[str | None], references: Sequence[Sequence[str]]) -> dict[str, float]:
-    if not texts:
-        return {}
-    pairs = [(text or "", wanted) for text, wanted in zip(texts, references, strict=True)]
-    # One stream for each reference. Repeating a row's last one changes no count.
-    streams = [
-        [_spaced(wanted[min(index, len(wanted) - 1)]) for _, wanted in pairs]
-        for index in range(max(map(len, references)))
-    ]
-    scores = {"bleu": BLEU(force=True).corpus_score([_spaced(x) for x, _ in pairs], streams).score}
-    for name in ("rouge-l", "f1"):
-        scores[name] = 100 * (1 - float(np.mean([DISTANCES[name].risk(*pair) for pair in pairs])))
-    return scores
-
-
-def _spaced(text: str) -> str:
-    """BLEU counts words, which in a script without spaces are its characters."""
-    return _UNSPACED.sub(r" \g<0> ", text)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import chain
@@ -22,6 +21,7 @@ from offramp.data.rows import Row, Source, kind_of
 from offramp.export.openmp import import_torch
 from offramp.export.options import CHOICE, ModelOptions
 from offramp.export.sources import pinned
+from offramp.export.trained_rows import new_splits, trained_ledger
 from offramp.runtime.backends.hardware import thread_count
 from offramp.runtime.backends.table import BACKENDS
 from offramp.runtime.bundle.certificate import Certificate
@@ -80,10 +80,8 @@ def export(
     torch.set_num_threads(thread_count(settings.threads))
     config = load_config(source)
     write: Callable[..., AnyBundle]
-    progress_file = root.resolve().with_name(f"{root.resolve().name}.finetuning")
     if generates(source, config, asked.task):
-        task = asked.task_for(generator=True) or GENERATION
-        write = partial(write_generator, progress_file=progress_file)
+        task, write = asked.task_for(generator=True) or GENERATION, write_generator
     else:
         task, write = task_of(source, config, asked.task_for(generator=False))[0], write_model
     if asked.aggregation and not TASKS.get(task, Task).aggregates:
@@ -99,15 +97,14 @@ def export(
     settings, pairs = settings.for_task(task), kind in (Kind.PAIRS, Kind.QUERIES)
     levers_for(settings)  # refuses a lever that the model does not have
     settings = with_waiver_spent(settings, calibration_data or data, columns, kind)
-    splits = make_splits(*files, settings)
-    ledger = sealed(Ledger(), files[0])
+    trained = trained_ledger(source, files[0], files[1] or [])
+    splits = new_splits(*files, settings, trained) if trained else make_splits(*files, settings)
+    ledger = sealed(trained or Ledger(), files[0])
     with store.staging(root) as folder:
         bundle = write(source, config, folder, splits, ledger, asked, settings, pairs)
         ledger = bundle.read(bundle.manifest.ledger, Ledger).with_key(ledger.key)
         ledger = ledger.with_calibration(_reused(root, bundle, files[0], files[1] or []))
         certificate = certify_bundle(bundle, splits, settings, ledger)
-    if asked.finetune_minutes:
-        progress_file.unlink(missing_ok=True)
     return certificate
 
 

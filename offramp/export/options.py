@@ -24,8 +24,6 @@ class ModelOptions:
     prefix: str | None = None
     max_new_tokens: int | None = None
     no_chat_template: bool = False
-    finetune: bool = False
-    finetune_minutes: float | None = None
     beams: int | None = None
     minutes: float | None = None
     long: Long | None = None
@@ -54,12 +52,8 @@ class ModelOptions:
             raise OfframpError(f"--beams must be at most {MOST_BEAMS}, got {self.beams}")
         if self.aggregation is not None:
             look_up(dict.fromkeys(get_args(Aggregation)), self.aggregation, "aggregation")
-        for flag, given in (
-            ("--finetune-minutes", self.finetune_minutes),
-            ("--minutes", self.minutes),
-        ):
-            if given is not None and not (isinstance(given, Real) and 0 < given < math.inf):
-                raise OfframpError(f"{flag} must be a number above 0, got {given!r}")
+        if (m := self.minutes) is not None and not (isinstance(m, Real) and 0 < m < math.inf):
+            raise OfframpError(f"--minutes must be a number above 0, got {m!r}")
 
     def _check_choice(self) -> None:
         if not isinstance(self.prompt, str) or self.prompt.count("{}") != 1:
@@ -71,10 +65,6 @@ class ModelOptions:
         # Results name a label without the spaces around it.
         check_label_list([x.strip() if isinstance(x, str) else x for x in self.labels], CHOICE)
 
-    @property
-    def finetunes(self) -> bool:
-        return self.finetune or self.finetune_minutes is not None
-
     def task_for(self, generator: bool) -> str | None:
         """Gives the task that was asked for, and refuses options for the other kind of model."""
         if self.task and (self.task == GENERATION) != generator:
@@ -83,7 +73,7 @@ class ModelOptions:
         if self.long not in (None, "truncate") and generator:
             raise OfframpError(f"--long {self.long} is not for a model that generates text")
         if self.minutes and generator:
-            raise OfframpError("--minutes is for encoders; a generator has --finetune-minutes")
+            raise OfframpError("--minutes is for encoders; a generator has `offramp finetune`")
         if self.for_generation and not generator:
             name = self.for_generation[0]
             flag = "--" + name.replace("_", "-").removesuffix("s" * (name in FOR_CHATS))
@@ -94,6 +84,6 @@ class ModelOptions:
     @property
     def for_generation(self) -> list[str]:
         """The options that were given, of those that only a generator takes."""
-        names = ["prefix", "max_new_tokens", "finetune", "finetune_minutes", "beams"]
+        names = ["prefix", "max_new_tokens", "beams"]
         names += FOR_CHATS * (self.task != CHOICE)
         return [name for name in names if getattr(self, name)]

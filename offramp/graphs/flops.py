@@ -107,8 +107,10 @@ def served_generator_flops(
     total = _decoding(spec, sources, depths, policy.beams) + choice * len(flat) * policy.beams
     for stage in policy.stages[:-1]:
         head, reached = heads[stage.depth], np.count_nonzero(flat >= stage.depth)
-        read = head if policy.measure == "classifier" else (head.up, head.features)
-        total += reached * weights_in(read)
+        left, adapter = np.count_nonzero(flat == stage.depth), weights_in((head.up, head.features))
+        total += adapter * (left if stage.depth in policy.adapters else reached)
+        if policy.measure == "classifier":
+            total += reached * weights_in((head.judge, head.verdict))
         if policy.measure == "softmax":
             total += np.count_nonzero(flat > stage.depth) * choice
     return 2 * float(total)

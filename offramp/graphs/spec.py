@@ -318,13 +318,14 @@ class GeneratorSpec(Document):
 
 
 class TokenExit(Document):
-    """A generator's adapter and exit classifier. docs/generation.md gives the formulas."""
+    """A generator's exit classifier and adapter. docs/generation.md gives the formulas."""
 
     norm: Norm
-    up: Linear
-    features: Linear  # reads the normed state and the output of `up`, as does `judge`
-    judge: Linear
+    judge: Linear  # reads the normed state and, if it is twice as wide, the output of `up`
     verdict: Linear
+    # Both are None where the checkpoint's own output head reads this layer's state.
+    up: Linear | None = None
+    features: Linear | None = None  # reads the normed state and the output of `up`
 
 
 class TokenExits(Document):

@@ -63,11 +63,17 @@ class GeneratorWorkbench:
         search = info.beams and info.beams.model_copy(update={"num_beams": policy.beams})
         how = Choosing(info.rules, policy.screen, search if policy.beams > 1 else None)
         wanted = {plan.measure or "", *measures}
-        stages, cuts = [], range(1, info.num_layers) if layered else plan.depths
+        lazy = self.backend.on_host and plan.measure != "softmax"  # which reads the features
+        stages, adapters = [], {}
+        cuts = range(1, info.num_layers) if layered else plan.depths
         for done, depth in pairwise([0, *cuts, info.num_layers]):
             head = self.heads[stored(precision)][depth] if depth in plan.depths else None
+            if lazy and head and head.features:
+                graph = graphs.head_graph(spec, head, classifier=False)
+                adapters[depth] = self._put(f"adapter_{depth:02}.{precision}", graph)
             if cuts or layered:
-                graph = graphs.stage_graph(spec, done, depth, head, wanted if head else ())
+                read, features = wanted if head else (), depth not in adapters
+                graph = graphs.stage_graph(spec, done, depth, head, read, features=features)
             else:
                 graph = graphs.whole_graph(spec, how)
             file = self._put(f"stage_{done + 1:02}-{depth:02}.{precision}", graph)
@@ -75,7 +81,7 @@ class GeneratorWorkbench:
         fields = {"stages": tuple(stages)} | self._source_graphs(plan, policy.encoder_precision)
         if cuts or layered:
             graph = graphs.vocabulary_graph(spec, how, plan.measure == "softmax")
-            fields |= {"measure": plan.measure, "decay": plan.decay}
+            fields |= {"measure": plan.measure, "decay": plan.decay, "adapters": adapters}
             fields["vocabulary"] = self._put("vocabulary", graph)
         return policy.model_copy(update=fields)
 
@@ -83,7 +89,11 @@ class GeneratorWorkbench:
         """The fields of a policy for an encoder-decoder's work on its input."""
         if of_encoder is None or self.reference.encoder is None:
             return {}
-        lowering, encoder = self.backend.lowering, self.specs[stored(of_encoder)].encoder
+        lowering = self.backend.lowering
+        encoders = {name: spec.encoder for name, spec in self.specs.items() if spec.encoder}
+        encoder = encoders[stored(of_encoder)]
+        for setting in plan.settings:
+            encoder = setting.in_spec(encoder, encoders)
         # Cross-attention's keys are made for many tokens at once, as the encoder's states are.
         of_keys = of_encoder if of_encoder == "int8-rows" else plan.precision
         decoder = self._spec(plan, of_keys).decoder
@@ -95,7 +105,7 @@ class GeneratorWorkbench:
         return fields
 
     def _spec(self, plan: Plan, precision: str) -> GeneratorSpec:
-        """A fine-tuned decoder is only worth its drift where its heads are read."""
+        """In a bundle that has a second decoder, the heads were trained on that one."""
         tuned = self.info.finetuned and bool(plan.exits)
         return self.specs["finetuned." * tuned + stored(precision)]
 

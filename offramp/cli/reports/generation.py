@@ -26,6 +26,7 @@ def serves(bundle: GeneratorBundle, backend: str) -> str:
     parts = [f"{tuned}{policy.precision} decoder on {backend}"]
     parts += [policy.weights] * (policy.weights != UNPRUNED)
     parts += [f"{policy.encoder_precision} encoder"] if policy.encoder else []
+    parts += [f"{len(policy.fp32_blocks)} of its blocks in fp32"] * bool(policy.fp32_blocks)
     parts += ["vocabulary screen"] if policy.screen else []
     if bundle.info.beams:
         parts += [f"{policy.beams} beams" if policy.beams > 1 else "greedy"]

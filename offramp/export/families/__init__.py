@@ -61,18 +61,20 @@ class GeneratorFamily(NamedTuple):
     architectures: tuple[str, ...]
     map: Callable[[Any, Mapper], GeneratorSpec]
     layers: str  # the path to the decoder's list of layers
+    final_norm: str | None  # and to the norm after them
 
 
-_BART, _LLAMA = (map_bart, "model.decoder.layers"), (map_llama, "model.layers")
+_BART, _LLAMA = (map_bart, "model.decoder.layers"), (map_llama, "model.layers", "model.norm")
+_T5 = map_t5, "decoder.block", "decoder.final_layer_norm"
 GENERATORS = {
-    "bart": GeneratorFamily(("BartForConditionalGeneration",), *_BART),
-    "gpt2": GeneratorFamily(("GPT2LMHeadModel",), map_gpt2, "transformer.h"),
+    "bart": GeneratorFamily(("BartForConditionalGeneration",), *_BART, None),
+    "gpt2": GeneratorFamily(("GPT2LMHeadModel",), map_gpt2, "transformer.h", "transformer.ln_f"),
     "llama": GeneratorFamily(("LlamaForCausalLM",), *_LLAMA),
-    "m2m_100": GeneratorFamily(("M2M100ForConditionalGeneration",), *_BART),
-    "mt5": GeneratorFamily(("MT5ForConditionalGeneration",), map_t5, "decoder.block"),
+    "m2m_100": GeneratorFamily(
+        ("M2M100ForConditionalGeneration",), *_BART, "model.decoder.layer_norm"
+    ),
+    "mt5": GeneratorFamily(("MT5ForConditionalGeneration",), *_T5),
     "qwen2": GeneratorFamily(("Qwen2ForCausalLM",), *_LLAMA),
     "qwen3": GeneratorFamily(("Qwen3ForCausalLM",), *_LLAMA),
-    "t5": GeneratorFamily(
-        ("T5ForConditionalGeneration", "T5WithLMHeadModel"), map_t5, "decoder.block"
-    ),
+    "t5": GeneratorFamily(("T5ForConditionalGeneration", "T5WithLMHeadModel"), *_T5),
 }

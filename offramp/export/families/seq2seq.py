@@ -47,13 +47,17 @@ def map_t5(model: Any, m: Mapper) -> GeneratorSpec:
             final_norm=m.norm(module.final_layer_norm, scale),
         )
 
-    # T5 1.0 shrinks its last state before the tied embedding reads it.
-    scaled = config.model_type == "t5" and config.scale_decoder_outputs
     return GeneratorSpec(
         encoder=stack(model.encoder, 1.0),
-        decoder=stack(model.decoder, config.d_model**-0.5 if scaled else 1.0),
+        decoder=stack(model.decoder, t5_output_scale(config)),
         vocabulary=Vocabulary(weight=m.array(model.lm_head.weight)),
     )
+
+
+def t5_output_scale(config: Any) -> float:
+    """T5 1.0 shrinks its last state before the tied embedding reads it, and no other model does."""
+    scaled = config.model_type == "t5" and config.scale_decoder_outputs
+    return float(config.d_model**-0.5) if scaled else 1.0
 
 
 def map_bart(model: Any, m: Mapper) -> GeneratorSpec:

@@ -1,4 +1,4 @@
-"""Trains each exit's adapter by distillation, and then its exit classifier."""
+"""Trains each exit's adapter by distillation, and its exit classifier."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,8 +20,14 @@ MOST_EPOCHS = 6
 MOST_FLOPS = 1.4e13
 RIDGE_TOKENS = 30_000
 RIVALS = 1024  # tokens drawn for each batch to compete with those that the model wrote in it
+COMMON = 4096  # tokens among which an exit is compared with the last layer
 JUDGE_WIDTH = 64
 JUDGE_EPOCHS, JUDGE_STEPS = 4, 200
+
+
+def floored(scores: Tensor) -> Tensor:
+    """Lifts a softmax's far tail, which would be denormal and slow a CPU many times over."""
+    return scores.clamp(min=scores.detach().amax(1, keepdim=True) - 40)
 
 
 class TokenTeacher(nn.Module):
@@ -44,76 +50,79 @@ class TokenTeacher(nn.Module):
         ids = torch.cat([tokens, drawn]).unique()
         weight, bias = self.weight[ids], self.bias[ids]
         wanted = functional.linear(features, weight, bias).softmax(1)
-        # A softmax's far tail is denormal, which slows a CPU many times over.
-        scores = (functional.linear(guess, weight, bias) for guess in guesses)
-        floored = (x.clamp(min=x.detach().amax(1, keepdim=True) - 40) for x in scores)
+        scores = (floored(functional.linear(guess, weight, bias)) for guess in guesses)
         wanted = wanted * (wanted > 1e-9)
-        return [functional.cross_entropy(x, wanted) for x in floored]
+        return [functional.cross_entropy(x, wanted) for x in scores]
 
-    def best(self, features: Tensor, among: Tensor) -> Tensor:
+    def likeliest(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives each line's best token of the commoner ones, and its lead over the second."""
+        among = self.odds.topk(min(len(self.odds), COMMON)).indices
         weight, bias = self.weight[among], self.bias[among]
-        parts = features.split(BATCH_SIZE)
-        return torch.cat([functional.linear(part, weight, bias).argmax(1) for part in parts])
+        found = [functional.linear(x, weight, bias).topk(2) for x in features.split(BATCH_SIZE)]
+        scores, tokens = map(torch.cat, zip(*found, strict=True))
+        return tokens[:, 0], scores[:, 0] - scores[:, 1]
+
+
+class Standardizer(nn.Module):
+    """Gives the dimensions of `unit` states a like size, and no mean."""
+
+    gain: Tensor
+    centre: Tensor
+
+    def __init__(self, states: Tensor) -> None:
+        super().__init__()
+        size = states.square().mean(0).sqrt()
+        self.register_buffer("gain", 1 / (size + 0.1 * size.median() + 1e-8))
+        self.register_buffer("centre", (states * self.gain).mean(0))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return states.float() * self.gain - self.centre
+
+    def folded(self, m: Mapper, module: nn.Linear, scale: Any = 1.0, shift: Any = 0.0) -> Linear:
+        """Stores a map that reads these states first, with the mean in its bias."""
+        bias = module.bias - module.weight[:, : len(self.centre)] @ self.centre
+        return Linear(weight=m.array(module.weight.T * scale), bias=m.array(bias * scale + shift))
 
 
 class Adapter(nn.Module):
     """The torch twin of the exit in `offramp.graphs.generation.stages`. It reads `unit` states."""
 
-    gain: Tensor
-    centre: Tensor
     mean: Tensor
     spread: Tensor
 
     def __init__(self, states: Tensor, features: Tensor) -> None:
         """Starts as the ridge regression of `features` on `states`."""
         super().__init__()
-        width = states.shape[1]
+        width, self.standard = states.shape[1], Standardizer(states)
         self.up, self.features = nn.Linear(width, width), nn.Linear(2 * width, width)
-        self.judge, self.verdict = nn.Linear(2 * width, JUDGE_WIDTH), nn.Linear(JUDGE_WIDTH, 1)
-        size = states.square().mean(0).sqrt()
-        self.register_buffer("gain", 1 / (size + 0.1 * size.median() + 1e-8))
-        self.register_buffer("centre", (states * self.gain).mean(0))
         self.register_buffer("mean", features.mean(0))
         self.register_buffer("spread", features.std(0, correction=0) + 1e-8)
-        x, y = states * self.gain - self.centre, (features - self.mean) / self.spread
+        x, y = self.standard(states), (features - self.mean) / self.spread
         solved = torch.linalg.solve(x.T @ x + 1e-3 * len(x) * torch.eye(width), x.T @ y)
         with torch.no_grad():
             self.features.weight.copy_(functional.pad(solved.T, (0, width)))
             self.features.bias.zero_()
 
-    def inner(self, states: Tensor) -> Tensor:
-        x = states.float() * self.gain - self.centre
-        return torch.cat([x, self.up(x).relu()], 1)
-
     def forward(self, states: Tensor) -> Tensor:
-        return torch.addcmul(self.mean, self.features(self.inner(states)), self.spread)
+        x = self.standard(states)
+        inner = torch.cat([x, self.up(x).relu()], 1)
+        return torch.addcmul(self.mean, self.features(inner), self.spread)
 
-    def logit(self, inner: Tensor) -> Tensor:
-        judged = self.judge(functional.dropout(inner, 0.2, self.training)).relu()
-        return torch.squeeze(self.verdict(judged), 1)
+    def stored(self, m: Mapper) -> dict[str, Linear]:
+        features = self.standard.folded(m, self.features, self.spread, self.mean)
+        return {"up": self.standard.folded(m, self.up), "features": features}
 
-    def stored(self, m: Mapper) -> TokenExit:
-        def folded(module: nn.Linear, scale: Any = 1.0, shift: Any = 0.0) -> Linear:
-            bias = module.bias - module.weight[:, : len(self.centre)] @ self.centre
-            return Linear(
-                weight=m.array(module.weight.T * scale),
-                bias=m.array(bias * scale + shift),
-            )
 
-        return TokenExit(
-            norm=Norm(weight=m.array(self.gain), bias=None, epsilon=1e-6),
-            up=folded(self.up),
-            features=folded(self.features, self.spread, self.mean),
-            judge=folded(self.judge),
-            verdict=m.linear(self.verdict),
-        )
+def ridge_adapters(examples: TokenExamples) -> dict[int, Adapter]:
+    first, features = slice(min(examples.seen, RIDGE_TOKENS)), examples.features
+    return {d: Adapter(x[first].float(), features[first]) for d, x in examples.states.items()}
 
 
 @small_steps()
-def train_adapters(examples: TokenExamples, teacher: TokenTeacher) -> dict[int, Adapter]:
+def train_adapters(
+    adapters: Mapping[int, Adapter], examples: TokenExamples, teacher: TokenTeacher
+) -> None:
     seen, features = examples.seen, examples.features
-    first = slice(min(seen, RIDGE_TOKENS))
-    adapters = {d: Adapter(x[first].float(), features[first]) for d, x in examples.states.items()}
     width = features.shape[1]
     per_token = len(adapters) * width * (16 * width + 4 * (RIVALS + BATCH_SIZE // 2))
     steps = math.ceil(min(MOST_EPOCHS * seen, MOST_FLOPS / per_token) / BATCH_SIZE)
@@ -125,31 +134,25 @@ def train_adapters(examples: TokenExamples, teacher: TokenTeacher) -> dict[int, 
             losses = teacher.losses(guesses, features[batch], examples.tokens[batch])
             torch.stack(losses).sum().backward()
             progress.update()
-    return adapters
 
 
 @small_steps()
-def train_classifiers(
-    adapters: Mapping[int, Adapter],
-    states: Mapping[int, Tensor],
-    features: Tensor,
-    teacher: TokenTeacher,
-) -> None:
-    """Each learns whether its adapter names the last layer's token, on rows new to the adapter."""
-    among = teacher.odds.topk(min(len(teacher.odds), 8192)).indices
-    wanted = teacher.best(features, among)
-    steps = max(JUDGE_STEPS, JUDGE_EPOCHS * len(features) // 256)
-    with Bar("Training the exit classifiers", len(adapters), "exit") as progress:
-        for depth, adapter in adapters.items():
-            with torch.no_grad():
-                inner = adapter.inner(states[depth])
-                agrees = (teacher.best(adapter(states[depth]), among) == wanted).float()
-            parameters = [*adapter.judge.parameters(), *adapter.verdict.parameters()]
-            optimizer = torch.optim.AdamW(parameters, LEARNING_RATE, weight_decay=0.3, fused=True)
-            for _, batch in zip(descent(optimizer, steps), shuffled(len(inner), 256), strict=False):
-                logit = adapter.logit(inner[batch])
-                functional.binary_cross_entropy_with_logits(logit, agrees[batch]).backward()
-            progress.update()
+def train_classifier(
+    standard: Standardizer, states: Tensor, agrees: Tensor, m: Mapper
+) -> TokenExit:
+    """Learns from a layer's states alone whether its exit names the last layer's token."""
+    judge, verdict = nn.Linear(states.shape[1], JUDGE_WIDTH), nn.Linear(JUDGE_WIDTH, 1)
+    network = nn.Sequential(standard, nn.Dropout(0.2), judge, nn.ReLU(), verdict)
+    optimizer = torch.optim.AdamW(network.parameters(), LEARNING_RATE, weight_decay=0.3, fused=True)
+    steps = max(JUDGE_STEPS, JUDGE_EPOCHS * len(states) // 256)
+    for _, batch in zip(descent(optimizer, steps), shuffled(len(states), 256), strict=False):
+        logit = network(states[batch])[:, 0]
+        functional.binary_cross_entropy_with_logits(logit, agrees[batch].float()).backward()
+    return TokenExit(
+        norm=Norm(weight=m.array(standard.gain), bias=None, epsilon=1e-6),
+        judge=standard.folded(m, judge),
+        verdict=m.linear(verdict),
+    )
 
 
 def descent(optimizer: torch.optim.Optimizer, steps: int) -> Iterator[None]:

@@ -1,10 +1,14 @@
 """Writes a generator's weights and its per-layer graphs."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from offramp import store
+from offramp.export.encoder.checkpoint import source_name
 from offramp.export.families import GENERATORS, Mapper
+from offramp.export.generation.checkpoint import GeneratorCheckpoint
+from offramp.export.sources import commit_of
 from offramp.graphs.generation.layout import Choosing
 from offramp.graphs.generation.stages import (
     cross_graph,
@@ -14,9 +18,49 @@ from offramp.graphs.generation.stages import (
     whole_graph,
 )
 from offramp.graphs.spec import GeneratorSpec
+from offramp.graphs.weights import WeightStore
+from offramp.runtime.backends.cpu import CpuEngine
 from offramp.runtime.bundle.schema import Stage
 from offramp.runtime.errors import OfframpError
-from offramp.runtime.generation.schema import Beams, DecodingPolicy, Rules
+from offramp.runtime.generation.decoding_loop import Decoder
+from offramp.runtime.generation.packed.runner import PackedDecoding
+from offramp.runtime.generation.prompts import Prompter
+from offramp.runtime.generation.schema import Beams, DecodingPolicy, GeneratorInfo, Rules
+
+HEADS = "heads.json"
+
+
+@dataclass(frozen=True)
+class WrittenGenerator:
+    """A checkpoint in fp32, as files in a folder."""
+
+    folder: Path
+    prompter: Prompter
+    mapper: Mapper
+    spec: GeneratorSpec
+    info: GeneratorInfo
+    reference: DecodingPolicy
+    by_layer: DecodingPolicy
+
+    def decoder(self, policy: DecodingPolicy, threads: int) -> Decoder:
+        runner = PackedDecoding(self.info, policy, lambda x: CpuEngine(self.folder / x, threads))
+        return Decoder(self.info, policy, runner)
+
+
+def write_original(
+    source: str, checkpoint: GeneratorCheckpoint, folder: Path, pairs: bool
+) -> WrittenGenerator:
+    file, tokenizer = checkpoint.tokenization.file, checkpoint.tokenizer.backend_tokenizer
+    store.put(folder, file, tokenizer.to_str().encode())
+    decoder_only, size = checkpoint.start_token is None, checkpoint.model.config.vocab_size
+    prompter = Prompter(
+        folder / file, checkpoint.tokenization, checkpoint.prompt, decoder_only, size
+    )
+    mapper = Mapper(WeightStore(folder, "weights.fp32"), joined=True)
+    spec = map_model(checkpoint.model, mapper)
+    policies = write_graphs(spec, checkpoint.rules, checkpoint.beams, folder)
+    info = describe(source, checkpoint, spec, pairs)
+    return WrittenGenerator(folder, prompter, mapper, spec, info, *policies)
 
 
 def map_model(model: Any, mapper: Mapper) -> GeneratorSpec:
@@ -67,3 +111,28 @@ def write_graphs(
     )
     by_layer = {"stages": layers, "vocabulary": vocabulary, "beams": 1}
     return reference, reference.model_copy(update=by_layer)
+
+
+def describe(
+    source: str, checkpoint: GeneratorCheckpoint, spec: GeneratorSpec, pairs: bool
+) -> GeneratorInfo:
+    return GeneratorInfo(
+        source=source_name(source),
+        revision=commit_of(source),
+        family=checkpoint.model.config.model_type,
+        pairs=pairs,
+        num_layers=len(spec.decoder.layers),
+        kv_heads=spec.decoder.layers[0].attention.kv_heads,
+        head_size=spec.decoder.layers[0].attention.head_size,
+        vocabulary_size=spec.vocabulary.weight.shape[0],
+        positions=checkpoint.positions,
+        start_token=checkpoint.start_token,
+        max_new_tokens=checkpoint.max_new_tokens,
+        tokenization=checkpoint.tokenization,
+        prompt=checkpoint.prompt,
+        rules=checkpoint.rules,
+        ignored=checkpoint.ignored,
+        heads=HEADS,
+        parity_error=0,
+        beams=checkpoint.beams,
+    )

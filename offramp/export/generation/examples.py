@@ -22,9 +22,6 @@ from offramp.runtime.inputs.tokenizer import Tokens
 
 # The first of these to be reached ends the decoding. The work is 150,000 tokens of t5-small.
 MOST_FLOPS = 1.8e13
-LONG_MINUTES = (
-    15  # a longer fine-tuning gets more of that work, or it would learn its rows by heart
-)
 MOST_STATE_BYTES = 1 << 30
 MOST_TOKENS = 200_000
 TOKENS_FOR_INT8 = 8_000  # where neither exits nor a screen learn from them
@@ -68,14 +65,12 @@ def make_examples(
     splits: Splits,
     depths: Sequence[int],
     screens: bool,
-    finetune_minutes: float,
 ) -> TokenExamples:
     """The fit rows come shuffled, and as many are used as the budgets allow."""
     most_tokens = min(
         MOST_TOKENS, MOST_STATE_BYTES // (2 * spec.decoder.hidden_size * (len(depths) + 2))
     )
     most_tokens = most_tokens if depths or screens else TOKENS_FOR_INT8
-    most_flops = MOST_FLOPS * max(1, finetune_minutes / LONG_MINUTES)
     pairs: list[Pair] = []
     parts: list[list[Tensor]] = []
     began, flops, tokens_written, spent = perf_counter(), 0.0, 0, 0.0
@@ -89,7 +84,7 @@ def make_examples(
             sizes = np.array([[len(row.ids) for row in rows], list(map(len, outputs))])
             flops += generator_flops(spec, *sizes)
             tokens_written += sizes[1].sum()
-            spent = max(flops / most_flops, tokens_written / most_tokens)
+            spent = max(flops / MOST_FLOPS, tokens_written / most_tokens)
             progress.total = min(len(splits.fit), CHUNK * int(np.ceil(len(pairs) / spent / CHUNK)))
             progress.update(len(rows))
             if len(pairs) == len(rows):  # training takes about as long as this decoding

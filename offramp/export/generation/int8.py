@@ -42,15 +42,10 @@ class MapInput(NamedTuple):
 
 
 def fit_int8(
-    spec: GeneratorSpec,
-    reading: Reading,
-    folder: Path,
-    weights: WeightStore,
-    known: Mapping[str, Fitted],
+    spec: GeneratorSpec, reading: Reading, folder: Path, weights: WeightStore
 ) -> dict[str, Fitted]:
-    """Fits the spec's maps in each precision, and keeps the `known` ones."""
-    found = {precision: dict(known.get(precision, {})) for precision in ROUNDINGS}
-    inputs = {x: read for x, read in _maps(spec) if x not in found["int8"]}
+    """Fits the spec's maps in each precision."""
+    found, inputs = {name: dict[Any, Linear]() for name in ROUNDINGS}, dict(_maps(spec))
     samples = _samples_of(list(inputs), reading)
     with Bar("Fitting int8 weights", len(inputs), "map") as progress:
         for exact, read in inputs.items():

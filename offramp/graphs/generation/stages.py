@@ -5,7 +5,7 @@ last layer or in an exit gives `features` for each new token, or for a prompt's 
 """
 
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cache, partial
 
 from offramp.graphs.block import embed, layer
 from offramp.graphs.generation.layout import Choosing, GeneratorLayout
@@ -44,8 +44,12 @@ def stage_graph(
     head: TokenExit | None = None,
     measures: Collection[str] = (),
     layout: NewGenerator = PackedGenerator,
+    features: bool = True,
 ) -> bytes:
-    """The layers after `done`, up to `depth`. `softmax` comes from the vocabulary's graph."""
+    """The layers after `done`, up to `depth`. `softmax` comes from the vocabulary's graph.
+
+    An exit with no `features` leaves them to a `head_graph`, for the tokens that take it.
+    """
     g, width = layout(f"layers_{done + 1}_to_{depth}"), spec.decoder.hidden_size
     previous, x = _layers(g, spec, done, depth)
     if depth == len(spec.decoder.layers):
@@ -53,7 +57,7 @@ def stage_graph(
         return g.serialize()
     g.add_output(f"next_{g.state}", x, width)
     if head is not None:
-        _exit(g, g.newest(x, width), head, "classifier" in measures)
+        _exit(g, g.newest(x, width), spec.decoder, head, features, "classifier" in measures)
     if "saturation" in measures:
         g.add_output("saturation", g.cosine(g.newest(previous, width), g.newest(x, width)))
     return g.serialize()
@@ -79,10 +83,13 @@ def vocabulary_graph(
 
 
 def head_graph(
-    spec: GeneratorSpec, head: TokenExit, layout: NewGenerator = PackedGenerator
+    spec: GeneratorSpec,
+    head: TokenExit,
+    layout: NewGenerator = PackedGenerator,
+    classifier: bool = True,
 ) -> bytes:
     g = layout("exit_head")
-    _exit(g, g.head_input(spec.decoder.hidden_size), head, classifier=True)
+    _exit(g, g.head_input(spec.decoder.hidden_size), spec.decoder, head, True, classifier)
     return g.serialize()
 
 
@@ -103,10 +110,23 @@ def _last_features(g: GeneratorLayout, decoder: Stack, x: str) -> str:
     return g.norm(g.newest(x, decoder.hidden_size), decoder.final_norm)
 
 
-def _exit(g: GeneratorLayout, x: str, head: TokenExit, classifier: bool) -> None:
-    normed = g.downcast(g.norm(x, head.norm))
-    both = g.op("Concat", normed, g.op("Relu", g.linear(normed, head.up)), axis=1)
-    g.add_output("features", g.upcast(g.linear(both, head.features)), head.features.outputs)
+def _exit(
+    g: GeneratorLayout, x: str, decoder: Stack, head: TokenExit, features: bool, classifier: bool
+) -> None:
+    @cache
+    def read(width: int) -> str:
+        """Gives the normed state, and beside it the adapter's inner one if `width` has room."""
+        if head.up is None or width == head.up.inputs:
+            return g.downcast(g.norm(x, head.norm))
+        normed = read(head.up.inputs)
+        return g.op("Concat", normed, g.op("Relu", g.linear(normed, head.up)), axis=1)
+
+    if features and (adapter := head.features):
+        g.add_output("features", g.upcast(g.linear(read(adapter.inputs), adapter)), adapter.outputs)
+    elif features:  # a value can be only one output, and the state itself is another
+        own = g.norm(x, decoder.final_norm) if decoder.final_norm else g.op("Identity", x)
+        g.add_output("features", own, decoder.hidden_size)
     if classifier:
-        logit = g.linear(g.op("Relu", g.upcast(g.linear(both, head.judge))), head.verdict)
-        g.add_output("classifier", g.op("Reshape", g.op("Sigmoid", logit), g.constant([-1])))
+        judged = g.op("Relu", g.upcast(g.linear(read(head.judge.inputs), head.judge)))
+        chance = g.op("Sigmoid", g.linear(judged, head.verdict))
+        g.add_output("classifier", g.op("Reshape", chance, g.constant([-1])))

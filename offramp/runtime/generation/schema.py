@@ -100,11 +100,11 @@ class GeneratorInfo(Document):
     prompt: Prompt
     rules: Rules
     ignored: tuple[str, ...]  # settings of the generation config that the reference does not use
-    finetuned: bool
     heads: FileName
     parity_error: float  # largest relative difference from transformers' states seen at export
     beams: Beams | None = optional(None)  # None: the original is greedy
     revision: Commit | None = optional(None)  # of a model from the hub
+    finetuned: bool = optional(False)  # its exits run a second decoder, which no export now makes
     vectors: ClassVar[None] = None  # an embedding model's info has them
 
     @model_validator(mode="after")
@@ -153,6 +153,9 @@ class DecodingPolicy(Document):
     beams: Annotated[int, Field(gt=0, le=MOST_BEAMS)] = optional(1)
     weights: FileName = optional(UNPRUNED)  # or the name of a pruned decoder
     most_rows: MostRows | None = optional(None)
+    fp32_blocks: tuple[NonNegativeInt, ...] = optional(())  # of an encoder that is in 8 bits
+    # By a stage's depth: the graph that makes the features of the tokens that leave there.
+    adapters: dict[int, FileName] = optional({})
 
     @model_validator(mode="after")
     def _one_way_to_decode(self) -> Self:
@@ -166,7 +169,7 @@ class DecodingPolicy(Document):
     @property
     def graphs(self) -> list[str]:
         names = [self.encoder, self.cross, *(s.graph for s in self.stages), self.vocabulary]
-        return [name for name in names if name is not None]
+        return [name for name in (*names, *self.adapters.values()) if name is not None]
 
     @property
     def all_graphs(self) -> list[str]:

@@ -135,22 +135,6 @@ def test_adapters_learn_and_classifiers_know_when(translator, bench_of):
         assert confidence[~wrong].mean() > confidence[wrong].mean() + 0.03
 
 
-def test_finetuning_changes_the_served_decoder_and_not_the_reference(exported, bench_of):
-    made = exported("llama", 300, finetune=True, without=())
-    bench = bench_of(made.bundle)
-    original, tuned = bench.specs["fp32"], bench.specs["finetuned.fp32"]
-    assert original.vocabulary == tuned.vocabulary
-    assert all(a != b for a, b in zip(original.decoder.layers, tuned.decoder.layers, strict=True))
-    rows = [bench.prompter.encode(Text(text)) for text in FRESH[:8]]
-    with_exits = bench.policy(ORIGINAL.with_exits({2: 2.0}, "classifier"))
-    scores = [bench.load(p).run(rows, 8, 1)[0].scores for p in (with_exits, bench.bundle.reference)]
-    assert scores[0] != pytest.approx(scores[1], abs=1e-4)
-
-    built, _ = tiny_generators.load(made.checkpoint)
-    outputs = [r.token_ids for r in offramp.load(made.bundle, full=True).generate(FRESH[:8])]
-    assert tiny_generators.count_ties(built, [row.ids for row in rows], outputs, 12) == 0
-
-
 @pytest.mark.parametrize("variant", ["gpt2", "t5"])
 def test_one_token_answers_export(variant, exported):
     made = exported(variant, max_new_tokens=1)
@@ -201,7 +185,7 @@ def test_refusals_name_their_cause(variant, checkpoint, options, message, export
 
 
 @pytest.mark.parametrize(
-    "option", [{"prefix": "x"}, {"finetune": True}, {"distance": "f1"}, {"measure": "saturation"}]
+    "option", [{"prefix": "x"}, {"beams": 2}, {"distance": "f1"}, {"measure": "saturation"}]
 )
 def test_an_encoder_refuses_generations_options(option, classifier, tmp_path):
     with pytest.raises(OfframpError, match=next(iter(option))):

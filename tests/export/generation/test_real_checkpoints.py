@@ -3,9 +3,8 @@ import pytest
 from offramp.data.rows import Row
 from offramp.export.encoder.checkpoint import load_config
 from offramp.export.families import Mapper
-from offramp.export.generation.backbone import map_model, write_graphs
+from offramp.export.generation.backbone import describe, map_model, write_graphs
 from offramp.export.generation.checkpoint import load_checkpoint
-from offramp.export.generation.model import describe
 from offramp.export.generation.parity import check_parity
 from offramp.export.options import ModelOptions
 from offramp.graphs.weights import WeightStore

@@ -123,8 +123,6 @@ def test_streams_and_the_queue_give_the_winning_text(beamed):
         ({"beams": 0}, "beams"),
         ({"beams": 17}, "at most 16"),
         ({"beams": 2, "backend": "cuda"}, "needs the cpu backend"),
-        ({"finetune_minutes": 0}, "above 0"),
-        ({"finetune_minutes": float("nan")}, "above 0"),
     ],
 )
 def test_bad_options_are_refused_before_a_model_is_read(options, message, tmp_path):

@@ -10,8 +10,8 @@ from torchmetrics.functional.text import squad
 
 from offramp import OfframpError
 from offramp.calibrate.generation.losses import TextJudge
+from offramp.calibrate.generation.quality import quality
 from offramp.calibrate.guarantee.pvalues import mean_interval
-from offramp.evaluate.generation import quality
 from offramp.runtime.losses.distances import DISTANCES, distance_named
 
 WORDS = ["The", "a", "cat", "cats", "sat", "on_it", "42", "don't", "U.S.", "-", "An,", "$5", " "]

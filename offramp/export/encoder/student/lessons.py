@@ -107,24 +107,24 @@ def add_lessons(
     with Bar("Labelling more rows for the student", int(more_tokens), "token") as progress:
         for chunk in _chunks(inputs, more_tokens):
             rows = [row for each in chunk for row in each]
-            logits, by_row = _labelled(stages, lessons.depth, lessons.components, rows)
+            logits, by_row = _labelled(stages, lessons, rows, progress)
             for at in range(0, len(rows), step):
                 lessons.add(rows[at], by_row[at], logits[at : at + step])
-            progress.update(sum(len(row.ids) for row in rows))
 
 
 def _labelled(
-    stages: Sequence[Engine], depth: int, components: _Components, rows: Sequence[Tokens]
+    stages: Sequence[Engine], lessons: Lessons, rows: Sequence[Tokens], progress: Bar
 ) -> tuple[Array, dict[int, Tensor]]:
-    """Gives the rows' logits, and the components of each one's states after that layer."""
-    logits, states = dict[int, Array](), dict[int, Tensor]()
+    """Gives the rows' logits, and the components of each one's states at the lessons' depth."""
+    logits, states, components = dict[int, Array](), dict[int, Tensor](), lessons.components
     for positions, state in batches(rows, BATCH_SIZE):
         for done, stage in enumerate(stages, 1):
             state |= stage.run(state)
-            if done == depth:
+            if done == lessons.depth:
                 found = components(torch.from_numpy(state["hidden"][:, : components.width]))
                 states |= zip(positions, found.split(state["lengths"].tolist()), strict=True)
         logits |= zip(positions, state["logits"], strict=True)
+        progress.update(sum(len(rows[at].ids) for at in positions))
     if not np.isfinite(stacked := np.array([logits[n] for n in range(len(rows))])).all():
         raise OfframpError("the model's own outputs are not finite on some rows")
     return stacked, states

@@ -59,6 +59,8 @@ class PackedSlots:
         ]
         self._owner, self._beams = owner, policy.beams
         self._vocabulary = engines.get(policy.vocabulary or "")
+        self._adapters = [engines.get(policy.adapters.get(x.depth, "")) for x in policy.stages]
+        self._latest = 0  # the stage that ran last
         self._hidden: Array = np.empty(0)
         self._taken: set[int] = set()
         self._most_places = self._longest = 0  # that it has held, and so has memory for
@@ -100,7 +102,7 @@ class PackedSlots:
         if self._sources:
             inputs |= self._sources.inputs(slots, sizes, end)
         outputs = self._caches[index].run(slots, sizes, inputs | rules, end, prompt)
-        self._hidden = outputs.get("hidden", self._hidden)
+        self._hidden, self._latest = outputs.get("hidden", self._hidden), index
         return outputs
 
     def leave(self, index: int, slots: list[int], leaving: Array) -> None:
@@ -111,7 +113,8 @@ class PackedSlots:
 
     def vocabulary(self, slots: list[int], outputs: Arrays, rules: Arrays) -> Arrays:
         assert self._vocabulary is not None
-        return self._vocabulary.run(outputs | rules)
+        adapter = self._adapters[self._latest]
+        return self._vocabulary.run((adapter.run(outputs) if adapter else outputs) | rules)
 
     def rewind(self, slot: int, count: int) -> None:
         for cache in self._caches:

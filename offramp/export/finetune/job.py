@@ -1,0 +1,39 @@
+"""The `finetune` command: it checks what it can before torch is imported, and gives a report."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from offramp.data.rows import Source, read_rows
+from offramp.export.finetune.report import FineTuning
+from offramp.export.openmp import import_torch
+from offramp.export.options import ModelOptions
+from offramp.export.sources import pinned
+from offramp.runtime.backends.hardware import thread_count
+from offramp.runtime.errors import OfframpError
+
+OPTIONS = {
+    *("minutes", "threads", "prefix", "max_length", "max_new_tokens"),
+    *("no_chat_template", "system", "template_args"),
+}
+
+
+def finetune(
+    source: str, target: Path, data: Source, columns: Mapping[str, str], **options: Any
+) -> FineTuning:
+    threads, asked = thread_count(options.pop("threads", None)), ModelOptions(**options)
+    if target.is_file() or (target.is_dir() and any(target.iterdir())):
+        raise OfframpError(f"{target} is not an empty folder; write the checkpoint to a new one")
+    rows = list(read_rows(data, columns))
+    if find_spec("torch") is None:
+        import_module("torch")  # which fails, before the hub is asked
+    source = pinned(source)
+    import_torch()
+    import torch
+
+    from offramp.export.finetune.tuning import tune
+
+    torch.set_num_threads(threads)
+    return tune(source, target.resolve(), rows, asked)
