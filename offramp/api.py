@@ -43,7 +43,7 @@ def export(
     """Export a hub name or a folder to `bundle`, and certify it. Needs the `export` extra."""
     from offramp.export.job import export
 
-    known = _SETTINGS - {"fresh"} | {field.name for field in fields(ModelOptions)}
+    known = _SETTINGS | {field.name for field in fields(ModelOptions)}
     files = source_of(data), None if calibration_data is None else source_of(calibration_data)
     with needing("export"):
         return export(

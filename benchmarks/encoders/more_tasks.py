@@ -19,7 +19,7 @@ ODD = "🙂 In 東京, Zoë Müller ran a café. "
 def as_the_pipeline(work: Work) -> None:
     import transformers
 
-    texts = [row.input.text for row in work.test[:32]]
+    texts = [row.input.text for row in work.test[: 8 if work.task.heavy else 32]]
     choose = transformers.pipeline("zero-shot-classification", work.model())
     theirs = choose(texts, list(TOPICS), hypothesis_template=HYPOTHESIS)
     pairs = list(zip(offramp.load(work.bundle(), full=True).predict(texts), theirs, strict=True))

@@ -4,6 +4,7 @@ import math
 import os
 import random
 import sys
+from collections.abc import Iterable
 from contextlib import ExitStack
 from itertools import product
 from typing import Any
@@ -29,7 +30,7 @@ from offramp.runtime.tasks import TASKS
 # Without VNNI, OpenVINO's int8 is slower than its fp32, so it is no contender there.
 HAS_VNNI = "vnni" in instructions()
 BACKENDS = ("cpu", "openvino") if HAS_VNNI else ("cpu",)
-BATCH_SIZES, RACED_SIZES = (1, 8, 32), (1, 32)  # in the heats, and in the races
+HEAT_SIZE = 8  # of a batch in the heats, between the two that are raced
 MINUTES = (3, 10, 30)
 HEAT_SHARE = 6  # every peer runs a sixth of the rows
 DRIFT = 4 / 3  # a peer this near to the heat's fastest may be the faster, so it goes on too
@@ -63,7 +64,7 @@ def compare(work: Work, rounds: int | None) -> None:
                 work.without_exits(tolerance),
                 "cpu",
             ]
-        for backend in BACKENDS:
+        for backend in _backends(work):
             how = [sys.executable, "offramp", work.calibrated(tolerance, backend), backend]
             ours[f"offramp {level}, {backend}"] = how
     with offramp.load(bundle.root, full=True, threads=work.threads) as model:
@@ -74,10 +75,10 @@ def compare(work: Work, rounds: int | None) -> None:
             name: stack.enter_context(start(work.threads, *how))
             for name, how in (peers | ours).items()
         }
-        heats, answers = _heats({name: workers[name] for name in peers}, rows)
+        heats, answers = _heats({name: workers[name] for name in peers}, rows, task.sizes)
         _print_heats(work, heats, {n: _changed(bundle, x, original) for n, x in answers.items()})
         races = {}
-        for size in RACED_SIZES:
+        for size in task.sizes:
             # offramp splits a batch that would run slower whole, so a peer may do so too.
             allowed = [n for n in heats if n == size or 1 < n < size]
             best = {name: min((heats[n][name], n) for n in allowed) for name in peers}
@@ -116,6 +117,10 @@ def by_minutes(work: Work, rounds: int | None) -> None:
     figures.table(f"{work.task.title}, by minutes", columns | {"differs": "{:.1%}"}, lines)
 
 
+def _backends(work: Work) -> tuple[str, ...]:
+    return BACKENDS[:1] if work.task.heavy else BACKENDS
+
+
 def _as_sent(given: Any) -> Any:
     if isinstance(given, Picture):
         return str(given.source)
@@ -123,7 +128,7 @@ def _as_sent(given: Any) -> Any:
 
 
 def _heats(
-    peers: dict[str, Worker], rows: list[Any]
+    peers: dict[str, Worker], rows: list[Any], sizes: tuple[int, int]
 ) -> tuple[dict[int, dict[str, float]], dict[str, Results]]:
     """Milliseconds a row by batch size, and the answers at batch 1.
 
@@ -131,7 +136,7 @@ def _heats(
     """
     count, found, left = max(len(rows) // HEAT_SHARE, 8), {}, list(peers)
     answers: dict[str, Results] = {}
-    for size in BATCH_SIZES:
+    for size in sorted({*sizes, HEAT_SIZE}):
         heat = rows[: max(count, size)]
         for name in left:  # compiles kernels and grows arenas
             ask(peers[name], heat[: max(count // 2, size)], size)
@@ -154,7 +159,7 @@ def _print_heats(work: Work, heats: dict[int, dict[str, float]], changed: dict[s
     )
     figures.table(
         f"{work.task.title}, heat",
-        _by_size("{:.1f}", "batch {}", BATCH_SIZES) | {"rows that differ": "{}"},
+        _by_size("{:.1f}", "batch {}", heats) | {"rows that differ": "{}"},
         lines,
     )
 
@@ -162,7 +167,7 @@ def _print_heats(work: Work, heats: dict[int, dict[str, float]], changed: dict[s
 def _print_levers(work: Work) -> None:
     """What each bundle serves, what its levers add, and its loss on all of the test rows."""
     lines = []
-    for tolerance, backend in product(sorted(work.task.tolerances), BACKENDS):
+    for tolerance, backend in product(sorted(work.task.tolerances), _backends(work)):
         root = work.bundle(tolerance)
         (policy, certificate), name = open_bundle(root).target(backend), f"{tolerance:g}, {backend}"
         found = api.evaluate(root, work.test_file, backend=backend, threads=work.threads)
@@ -195,10 +200,10 @@ def peers_of(work: Work) -> dict[str, list[Any]]:
         how = [python, "ctranslate2-encoder", folder, name, getattr(head, "activation", "none")]
         if (folder / "ctranslate2").exists():
             peers[f"CTranslate2 {precision}"] = how
-    return peers
+    return {name: how for name, how in peers.items() if "int8" in name or not work.task.heavy}
 
 
-def _by_size(form: str, name: str, sizes: tuple[int, ...] = RACED_SIZES) -> dict[str, str]:
+def _by_size(form: str, name: str, sizes: Iterable[int]) -> dict[str, str]:
     return {name.format(size): form for size in sizes}
 
 
@@ -230,8 +235,8 @@ def _print_races(
         calls = [each["call_ms"] for each in races[1][1].get(name, ())]
         spread = tuple(np.percentile(calls, [50, 99])) if calls else None
         lines.append([name, *times, spread, *gains, (changed / len(found), low, high), layers])
-    columns = _by_size("{:.2f}", "ms at {}") | {"p50, p99 at 1": "{:.2f}, {:.1f}"}
-    columns |= _by_size("{:.2f}x", "gain at {}")
+    columns = _by_size("{:.2f}", "ms at {}", races) | {"p50, p99 at 1": "{:.2f}, {:.1f}"}
+    columns |= _by_size("{:.2f}x", "gain at {}", races)
     columns |= {"differs (95% interval)": "{:.1%} ({:.1%} to {:.1%})", "layers": "{:.2f}"}
     figures.table(f"{work.task.title}, {work.task.raced} rows", columns, lines)
 

@@ -100,6 +100,8 @@ class Task:
     raced: int = 384  # test rows
     rounds: int = 3
     turn: int = 32  # rows that a system answers at batch 1, before the next takes over
+    sizes: tuple[int, int] = (1, 32)  # of the raced batches
+    heavy: bool = False  # only int8 peers run, and offramp only on ONNX Runtime
     cut: bool = False  # a static cut is raced too
     alone: bool = False  # and so is the student with no exits after it
     file: str | None = None  # its stem, if not the task's name
@@ -145,12 +147,14 @@ TASKS = {
         "AG News, zero-shot with BART",
         "facebook/bart-large-mnli",
         (0.1,),
-        (0, 1600, 2200),
+        (0, 1600, 2028),
         300,
         flags=ZERO_SHOT,
-        raced=32,
-        rounds=2,
-        turn=4,
+        raced=128,
+        rounds=1,
+        turn=8,
+        sizes=(1, 16),
+        heavy=True,
         file="ag_news",
     ),
     "judge": Task(

@@ -1,7 +1,9 @@
 """A calibration from end to end: read the rows, split them, and certify the bundle."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from offramp.data.ledger import Ledger
 from offramp.data.leftover import may_be_exports_file
 from offramp.data.rows import Row, Source, has_groups, read_rows
 from offramp.data.splits import Splits, split
+from offramp.progress import say
 from offramp.runtime.backends.hardware import thread_count
 from offramp.runtime.backends.table import BACKENDS
 from offramp.runtime.bundle.certificate import Certificate
@@ -98,16 +101,18 @@ def make_splits(
     given: Sequence[Row] | None,
     settings: Settings,
     ledger: Ledger | None = None,
+    training: Ledger | None = None,
 ) -> Splits:
-    splits = split(
-        rows,
-        given,
+    """`ledger` is that of a bundle that is calibrated again, and `training` a checkpoint's."""
+    deal = partial(
+        split,
         needed=settings.needed(grouped=any(row.group is not None for row in given or rows)),
         distinct=settings.distinct,
         fresh=settings.fresh,
         ledger=ledger,
         most_rows=settings.most_rows,
     )
+    splits = _untrained(rows, given, training or ledger or Ledger(), deal)
     if settings.worst_in_group and not splits.grouped:
         raise OfframpError(
             "the group loss is `worst`, and the rows have no `group` column; name one with "
@@ -128,6 +133,26 @@ def make_splits(
                     "name their column with --column references=NAME, or pass --consistency textual"
                 )
     return splits
+
+
+def _untrained(
+    rows: Sequence[Row], given: Sequence[Row] | None, ledger: Ledger, deal: Callable[..., Splits]
+) -> Splits:
+    """Deals only the rows that are new to the checkpoint, whose layers agree more on the others."""
+    trained = ledger.is_trained()
+    new, new_given = (list(filterfalse(trained, each or ())) for each in (rows, given))
+    dropped, from_given = len(rows) - len(new), len(given or ()) - len(new_given)
+    if not (count := dropped + from_given):
+        return deal(rows, given)
+    cause = f"{count:,} rows are set aside, since the checkpoint was fine-tuned on them"
+    if not new or (given and not new_given):
+        raise OfframpError(f"{cause}, and that leaves none; give it other rows")
+    try:
+        splits = deal(new, given and new_given)
+    except OfframpError as error:
+        raise OfframpError(f"{cause}, and that leaves {error}") from error
+    say(cause)
+    return replace(splits, untrained_only=bool(from_given if given else dropped))
 
 
 def certify_bundle(

@@ -52,6 +52,11 @@ def cli() -> None:
     help="Generation: the original is a search with so many beams; 1 is greedy.  "
     "[default: the checkpoint's]",
 )
+@click.option(
+    "--fresh",
+    is_flag=True,
+    help="The rows are new to a `finetune` checkpoint, so no key is needed.",
+)
 @options.calibration("0.02", "0.95", "0.25; for a regression, a tenth of the scores' range")
 def export(
     model: str,

@@ -43,18 +43,19 @@ def keep_key(ledger: Ledger) -> None:
     if _cached(ledger) == ledger.key:
         return
     try:
-        write_private(_file(ledger), ledger.key)
+        write_private(key_file(ledger), ledger.key)
     except OSError as error:
         warn(
-            f"cannot write {_file(ledger)} ({error.strerror}), so a later `calibrate` will ask for "
-            f"the export's file or --fresh; set {CACHE_VARIABLE} to a folder that can be written"
+            f"cannot write {key_file(ledger)} ({error.strerror}), so a later `calibrate` will ask "
+            f"for the export's file or --fresh; set {CACHE_VARIABLE} to a folder that can be "
+            "written"
         )
 
 
 def missing_key(ledger: Ledger, consequence: str, remedy: str) -> OfframpError:
     return OfframpError(
         f"the key to this bundle's row hashes is not on this machine, so {consequence}; {remedy}, "
-        f"or copy {_file(ledger).name} into {_file(ledger).parent} from the machine that "
+        f"or copy {key_file(ledger).name} into {key_file(ledger).parent} from the machine that "
         f"{'exported' if ledger.sealed_key else 'last calibrated'} it"
     )
 
@@ -66,13 +67,13 @@ def write_private(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def _file(ledger: Ledger) -> Path:
+def key_file(ledger: Ledger) -> Path:
     return cache_folder() / "keys" / f"{ledger.key_id}.key"
 
 
 def _cached(ledger: Ledger) -> str:
     try:
-        return _file(ledger).read_text("ascii").strip()
+        return key_file(ledger).read_text("ascii").strip()
     except (OSError, ValueError):
         return ""
 

@@ -38,6 +38,7 @@ class Ledger(Document):
     fitted_groups: tuple[str, ...] = ()
     calibrated: tuple[str, ...] = ()  # inputs that any calibration has tested on
     deal: Deal | None = optional(None)  # None if the export did not record it
+    trained: tuple[str, ...] = optional(())  # the inputs and groups of the checkpoint's `finetune`
 
     @property
     def lacks_key(self) -> bool:
@@ -67,10 +68,19 @@ class Ledger(Document):
         return self.deal is not None and self.deal.fingerprint == self.fingerprint(rows)
 
     def with_fit(self, rows: Sequence[Row], deal: Deal | None = None) -> Self:
-        """Adds to what is fitted, which may be the rows of a checkpoint's fine-tuning."""
-        fitted = dict(Counter(self.fitted) + self.copies(rows))
-        groups = tuple(sorted({*self.fitted_groups, *self.groups(rows)}))
-        return self.model_copy(update={"fitted": fitted, "fitted_groups": groups, "deal": deal})
+        fit = {"fitted": dict(self.copies(rows)), "fitted_groups": self.groups(rows), "deal": deal}
+        return self.model_copy(update=fit)
+
+    def with_training(self, rows: Sequence[Row]) -> Self:
+        digests = {*self.trained, *self.groups(rows), *(self.digest(row.words) for row in rows)}
+        return self.model_copy(update={"trained": tuple(sorted(digests))})
+
+    def is_trained(self) -> Callable[[Row], bool]:
+        """A test of whether `finetune` trained the checkpoint on a row's words or its group."""
+        known = set(self.trained)
+        return lambda row: (
+            bool(known) and any(self.digest(mark) in known for mark in (row.words, row.group))
+        )
 
     def with_calibration(self, rows: Iterable[Row]) -> Self:
         if self.lacks_key:
@@ -97,7 +107,9 @@ class Ledger(Document):
         return self.among([*self.spent, *self.spent_groups])
 
     def seen(self) -> Callable[[Row], bool]:
-        return self.among([*self.fitted, *self.fitted_groups, *self.calibrated])
+        used = self.among([*self.fitted, *self.fitted_groups, *self.calibrated])
+        trained = self.is_trained()
+        return lambda row: used(row) or trained(row)
 
     def count_seen(self, rows: Iterable[Row]) -> int | None:
         return None if self.lacks_key else sum(map(self.seen(), rows))

@@ -33,6 +33,7 @@ class Splits:
     why_distinct: str | None  # a warning, where the user did not ask for that
     shuffled: list[Row]  # all of `--data` in the order of the deal, with what was set aside
     two_files: bool = False  # the calibration rows come from a file of their own
+    untrained_only: bool = False  # they stand only for inputs that `finetune` did not train on
 
     @property
     def calibration_rows(self) -> list[Row]:

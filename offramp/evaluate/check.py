@@ -57,12 +57,14 @@ def draws_of(certificate: Certificate, ledger: Ledger, judged: Sequence[Judged])
     """Rows count as they did in calibration. They are shuffled, since files are often sorted."""
     if certificate.distinct:
         judged = list({each.row.key: each for each in judged}.values())
-    if certificate.unseen_only:
-        if ledger.lacks_key:
+    for narrowed, left_out in (
+        (certificate.unseen_only, ledger.is_spent()),
+        (certificate.untrained_only, ledger.is_trained()),
+    ):
+        if narrowed and ledger.lacks_key:
             cause = "--check cannot leave out the inputs that the promise does not cover"
             raise missing_key(ledger, cause, "calibrate on a new sample with --fresh")
-        is_spent = ledger.is_spent()
-        judged = [each for each in judged if not is_spent(each.row)]
+        judged = [each for each in judged if not (narrowed and left_out(each.row))]
     units: dict[tuple[Hashable, str], list[float]] = defaultdict(list)
     watch, combined = Watch.of(certificate), max if certificate.worst_in_group else fmean
     for index, (row, loss, classes, further) in enumerate(judged):

@@ -21,7 +21,7 @@ from offramp.data.rows import Row, Source, kind_of
 from offramp.export.openmp import import_torch
 from offramp.export.options import CHOICE, ModelOptions
 from offramp.export.sources import pinned
-from offramp.export.trained_rows import new_splits, trained_ledger
+from offramp.export.trained_rows import trained_ledger
 from offramp.runtime.backends.hardware import thread_count
 from offramp.runtime.backends.table import BACKENDS
 from offramp.runtime.bundle.certificate import Certificate
@@ -97,9 +97,8 @@ def export(
     settings, pairs = settings.for_task(task), kind in (Kind.PAIRS, Kind.QUERIES)
     levers_for(settings)  # refuses a lever that the model does not have
     settings = with_waiver_spent(settings, calibration_data or data, columns, kind)
-    trained = trained_ledger(source, files[0], files[1] or [])
-    splits = new_splits(*files, settings, trained) if trained else make_splits(*files, settings)
-    ledger = sealed(trained or Ledger(), files[0])
+    ledger = trained_ledger(source, files[0], files[1] or [], fresh=settings.fresh)
+    splits, ledger = make_splits(*files, settings, training=ledger), sealed(ledger, files[0])
     with store.staging(root) as folder:
         bundle = write(source, config, folder, splits, ledger, asked, settings, pairs)
         ledger = bundle.read(bundle.manifest.ledger, Ledger).with_key(ledger.key)

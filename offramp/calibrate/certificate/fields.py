@@ -85,6 +85,7 @@ def circumstances(bundle: AnyBundle, settings: Settings, splits: Splits) -> dict
         "grouped": splits.grouped,
         "worst_in_group": settings.worst_in_group,
         "unseen_only": splits.unseen_only,
+        "untrained_only": splits.untrained_only,
         "backend": settings.backend,
         "seed": SEED,
         "environment": environment(BACKENDS[settings.backend]),

@@ -91,6 +91,8 @@ def covered_inputs(settings: Settings, splits: Splits, noun: str = "inputs") -> 
         inputs += " that the original gets right"
     if splits.unseen_only:
         inputs += ", other than those that trained its heads or were set apart for that"
+    if splits.untrained_only:
+        inputs += ", leaving out those that the checkpoint was fine-tuned on"
     if settings.worst_in_group:
         return f"groups of {inputs} (a group counts if any of its inputs does)"
     if splits.grouped:

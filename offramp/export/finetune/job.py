@@ -6,12 +6,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from offramp.data.rows import Source, read_rows
+from offramp.data.rows import Source, kind_of, read_rows
 from offramp.export.finetune.report import FineTuning
 from offramp.export.openmp import import_torch
 from offramp.export.options import ModelOptions
 from offramp.export.sources import pinned
 from offramp.runtime.backends.hardware import thread_count
+from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.errors import OfframpError
 
 OPTIONS = {
@@ -27,6 +28,8 @@ def finetune(
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise OfframpError(f"{target} is not an empty folder; write the checkpoint to a new one")
     rows = list(read_rows(data, columns))
+    if kind_of(rows) not in (Kind.TEXTS, Kind.PAIRS):
+        raise OfframpError("finetune needs rows of text, or of a question and its context")
     if find_spec("torch") is None:
         import_module("torch")  # which fails, before the hub is asked
     source = pinned(source)

@@ -62,7 +62,7 @@ def train(model: Any, stock: Any, start: int | None, pairs: list[Pair], budget: 
     def likeliest(index: int) -> tuple[Tensor, Tensor]:
         """Gives the stock model's likeliest tokens for a batch, with their probabilities."""
         features = forced(stock, start, batches[index], memories)[1]
-        scores, ids = functional.linear(features, *output_embedding(stock)).topk(LIKELIEST)
+        scores, ids = loss.scores(features).topk(LIKELIEST)
         return ids, scores.float().softmax(1)
 
     def done() -> float:
@@ -116,7 +116,8 @@ class _Loss(nn.Module):
 
     def __init__(self, model: Any, layers: int, pairs: Sequence[Pair]) -> None:
         super().__init__()
-        self._weight, self._bias = (each.detach() for each in output_embedding(model))
+        weight, self._bias = output_embedding(model)
+        self._weight = weight - weight.mean(0)  # scores near 0 lose least in bf16
         size, width = self._weight.shape
         odds = torch.tensor([x for _, output in pairs for x in output]).bincount(minlength=size)
         odds = odds.sqrt() + 0.3 * odds.sqrt().mean()  # unwritten tokens compete too
@@ -125,6 +126,9 @@ class _Loss(nn.Module):
             "shares", torch.arange(1, layers + 1) / math.comb(layers + 1, 2), False
         )
         self.probes = nn.ModuleList(nn.Linear(width, 1) for _ in range(layers - 1))
+
+    def scores(self, features: Tensor) -> Tensor:
+        return functional.linear(features, self._weight, self._bias)
 
     def forward(
         self,

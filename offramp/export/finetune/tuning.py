@@ -1,9 +1,11 @@
 """Holds out rows, trains on the others, compares the result with the stock model, and saves it."""
 
 import hashlib
+import json
 import math
 import random
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -37,6 +39,7 @@ from offramp.export.generation.forcing import (
 )
 from offramp.export.options import ModelOptions
 from offramp.export.pretrained import load_weights
+from offramp.export.sources import saved_json
 from offramp.export.trained_rows import TRAINED_ROWS, trained_ledger
 from offramp.progress import Bar
 from offramp.runtime.errors import OfframpError
@@ -58,7 +61,8 @@ def tune(source: str, target: Path, rows: list[Row], options: ModelOptions) -> F
     # Exits serve only the greedy search, so that is the one to learn and to compare.
     checkpoint = load_checkpoint(source, config, replace(options, beams=1), rows)
     model, start = checkpoint.model, checkpoint.start_token
-    ledger = sealed((trained_ledger(source, rows) or Ledger()).with_fit(training), rows)
+    keys = {row.key for row in training}
+    ledger = trained_ledger(source, rows).with_training([x for x in rows if x.key in keys])
     references = [references_of(row) for row in (*training, *held_out)]
     progress_file = target.with_name(f"{target.name}.finetuning")
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +84,7 @@ def tune(source: str, target: Path, rows: list[Row], options: ModelOptions) -> F
     stock.cpu().load_state_dict(model.cpu().state_dict())  # it has the checkpoint's own settings
     with _running(source, checkpoint, target) as (prompter, decoder):
         new_texts, after = _assess(checkpoint, prompter, decoder, held_out, "fine-tuned")
-    _save(stock, checkpoint.tokenizer, ledger, target)
+    _save(stock, checkpoint.tokenizer, sealed(ledger, rows), source, target)
     progress_file.unlink()
     return FineTuning(
         trained_rows=sum(map(bool, references[: len(training)])) + len(budget.state["texts"]),
@@ -95,7 +99,10 @@ def tune(source: str, target: Path, rows: list[Row], options: ModelOptions) -> F
 
 def _split(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
     """Holds out whole groups, and those with references first, since they show the quality."""
-    units = shuffled_units(rows, distinct=True)
+    wanted = defaultdict[object, dict[str, None]](dict)  # all references of each input
+    for row in rows:
+        wanted[row.key] |= dict.fromkeys(references_of(row))
+    units = shuffled_units([replace(x, references=[*wanted[x.key]]) for x in rows], distinct=True)
     if len(units) < FEWEST_ROWS:
         raise OfframpError(
             f"too few rows: --data has {len(units):,} distinct inputs or groups, and a fine-tuning "
@@ -162,7 +169,7 @@ def _agreement(checkpoint: GeneratorCheckpoint, pairs: list[Pair]) -> tuple[floa
     return tuple(torch.cat(found, 1).float().mean(1).tolist())
 
 
-def _save(model: Any, tokenizer: Any, ledger: Ledger, target: Path) -> None:
+def _save(model: Any, tokenizer: Any, ledger: Ledger, source: str, target: Path) -> None:
     """Writes the folder whole or not at all."""
     keep_key(ledger)
     with _beside(target) as temporary:
@@ -172,5 +179,9 @@ def _save(model: Any, tokenizer: Any, ledger: Ledger, target: Path) -> None:
         model.save_pretrained(folder)
         settings.to_json_file(folder / "generation_config.json", use_diff=True)
         tokenizer.save_pretrained(folder)
+        # transformers 5 rewrites some settings, such as T5's `tie_word_embeddings`, that 4 reads.
+        config = saved_json(source, "config.json")
+        config |= {name: "float32" for name in ("dtype", "torch_dtype") if name in config}
+        (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
         (folder / TRAINED_ROWS).write_text(ledger.model_dump_json(), "utf-8")
         folder.replace(target)

@@ -109,6 +109,7 @@ class Certificate(Terms):
     distinct: bool
     grouped: bool
     unseen_only: bool  # inputs that trained the heads are not covered
+    untrained_only: bool = optional(False)  # nor are those that `finetune` trained on
     test: str | None
     p_value: float | None
     observed_loss: float
@@ -154,4 +155,5 @@ class Certificate(Terms):
     @property
     def bounds_row_mean(self) -> bool:
         """Whether the tolerance is about the plain average over all of a file's rows."""
-        return not (self.conditional or self.grouped or self.distinct or self.unseen_only)
+        narrowed = self.unseen_only or self.untrained_only
+        return not (self.conditional or self.grouped or self.distinct or narrowed)

@@ -65,7 +65,7 @@ def _floors(c: Certificate) -> dict[str, float | None]:
         "min_cosine": c.min_cosine,
         "per_class": bool(c.by_class),
         "worst_in_group": c.worst_in_group,
-        "covers fitted inputs": not c.unseen_only,
+        "covers fitted inputs": not (c.unseen_only or c.untrained_only),
     }
 
 

@@ -8,14 +8,18 @@ import torch
 
 import offramp
 from offramp import OfframpError, api
-from offramp.export.finetune import budget, training
+from offramp.data.labels import references_of
+from offramp.data.rows import Row
+from offramp.export.finetune import budget, training, tuning
 from offramp.export.generation.forcing import Memories, decoder_layers, forced, shared_features
 from offramp.export.trained_rows import TRAINED_ROWS
+from offramp.runtime.inputs.parsing import Text
 from tests import tiny, tiny_generators
 
 TEXTS = tiny.texts(300, seed=3, longest=12)
+NEW = [f"w2 {text}" for text in dict.fromkeys(TEXTS)][:150]
 SHORT = {"max_new_tokens": 8, "threads": 1}
-QUICKLY = SHORT | {"tolerance": 0.3, "without": ("exits", "drafts", "screen"), "precision": "fp32"}
+QUICKLY = SHORT | {"tolerance": 0.3, "without": ("exits", "drafts"), "precision": "fp32"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -57,7 +61,7 @@ def test_only_the_decoders_layers_change_and_the_settings_stay(tuned):
 def test_it_is_exported_as_any_other_original(tuned, tmp_path):
     _, new, _ = tuned
     rows = [f"w1 {text}" for text in TEXTS[:80]]
-    assert not api.export(new, tmp_path / "bundle", rows, beams=1, **QUICKLY).unseen_only
+    assert not api.export(new, tmp_path / "bundle", rows, beams=1, **QUICKLY).untrained_only
     built, tokenizer = tiny_generators.load(new)
     outputs = [x.token_ids for x in offramp.load(tmp_path / "bundle", full=True).generate(rows[:8])]
     assert tiny_generators.count_ties(built, tokenizer(rows[:8]).input_ids, outputs, 8) == 0
@@ -67,17 +71,40 @@ def test_it_is_exported_as_any_other_original(tuned, tmp_path):
 def test_an_export_refuses_the_file_that_trained_it(elsewhere, tuned, tmp_path, monkeypatch):
     if elsewhere:  # the file itself gives the key
         monkeypatch.setenv("OFFRAMP_CACHE_DIR", str(tmp_path / "cache"))
-    with pytest.raises(OfframpError, match=r"fine-tuned on them, and that leaves too few rows"):
+    with pytest.raises(OfframpError, match=r"fine-tuned on them, and that leaves (none|too few)"):
         api.export(tuned[1], tmp_path / "bundle", TEXTS, beams=1, **QUICKLY)
 
 
+def test_white_space_makes_no_row_new(tuned, tmp_path):
+    with pytest.raises(OfframpError, match="fine-tuned on them"):
+        api.export(tuned[1], tmp_path / "b", [f"{x}\n" for x in TEXTS], beams=1, **QUICKLY)
+
+
+def test_with_no_key_the_rows_must_be_called_fresh(tuned, tmp_path, monkeypatch):
+    monkeypatch.setenv("OFFRAMP_CACHE_DIR", str(tmp_path / "cache"))
+    with pytest.raises(OfframpError, match=r"export with --fresh .* or copy \w+\.key"):
+        api.export(tuned[1], tmp_path / "bundle", TEXTS[1:], beams=1, **QUICKLY)
+    assert api.export(tuned[1], tmp_path / "bundle", NEW, beams=1, fresh=True, **QUICKLY).rows.fit
+
+
 def test_trained_rows_are_never_tested_on(tuned, tmp_path):
-    new = [f"w2 {text}" for text in dict.fromkeys(TEXTS)][:150]
-    rows, bundle = new + TEXTS[:100], tmp_path / "bundle"
-    certificate = api.export(tuned[1], bundle, rows, beams=1, **QUICKLY)
-    assert (certificate.unseen_only, certificate.rows.set_aside > 80) == (True, True)
-    with pytest.raises(OfframpError, match="too few rows"):
-        api.calibrate(bundle, new, calibration_data=TEXTS[:100], tolerance=0.1)
+    rows, bundle = NEW + TEXTS[:100], tmp_path / "bundle"
+    first = api.export(tuned[1], bundle, rows, beams=1, **QUICKLY)
+    assert "leaving out those that the checkpoint was fine-tuned on" in first.promise
+    assert first.rows.fit + first.rows.tune + first.rows.calibration < len(NEW) + 20
+    for fresh in (False, True):  # the export's own file is still known for what it is
+        again = api.calibrate(bundle, rows, fresh=fresh, threads=1)
+        assert (again.untrained_only, again.unseen_only) == (True, False)
+        assert again.rows.set_aside == first.rows.fit
+        with pytest.raises(OfframpError, match="fine-tuned on them"):
+            api.calibrate(bundle, NEW, calibration_data=TEXTS[:100], tolerance=0.1, fresh=fresh)
+    assert api.evaluate(bundle, TEXTS[:100], threads=1).seen > 80
+
+
+def test_rows_with_one_input_share_their_references():
+    rows = [Row(Text(text), "", references=x) for text in NEW for x in ("w1", "w2", None)]
+    training, held_out = tuning._split(rows)
+    assert {references_of(row) for row in training + held_out} == {("w1", "w2")}
 
 
 def test_the_checkpoint_does_not_show_its_rows(tuned):
