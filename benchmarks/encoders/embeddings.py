@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import figures
 import numpy as np
-from encoders.race import BATCH_SIZES, BATCHED_TURN, peers_of
+from encoders.race import BATCHED_TURN, peers_of
 from encoders.works import Work
 from harness import ask, race, start
 
@@ -16,6 +16,8 @@ from offramp.calibrate.kinds import plan_of
 from offramp.runtime.bundle.files import open_bundle
 from offramp.runtime.losses.table import MIN_COSINE
 from offramp.runtime.tasks.embeddings import cosines
+
+BATCH_SIZES = (1, 8, 32)
 
 
 def compare(work: Work, rounds: int | None) -> None:
