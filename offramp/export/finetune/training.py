@@ -42,7 +42,7 @@ def train(model: Any, stock: Any, start: int | None, pairs: list[Pair], budget: 
     """Changes `model` until the budget or `MOST_EPOCHS` are spent, and returns the epochs."""
     layers, batches = decoder_layers(model).requires_grad_(True), _batches(pairs, start)
     loss = _Loss(model, len(layers), pairs).to(model.device)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p], "lr": RELATIVE_RATE * max(float(p.detach().square().mean().sqrt()), 1e-3)}
         for p in layers.parameters()
     ]

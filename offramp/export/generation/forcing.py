@@ -62,7 +62,7 @@ class Memories:
                 if found[key].nbytes <= self._room:
                     self._kept[key], self._room = found[key], self._room - found[key].nbytes
         states = pad_sequence([found[key] for key in keys], batch_first=True)
-        return BaseModelOutput(last_hidden_state=states)  # type: ignore[arg-type]
+        return BaseModelOutput(last_hidden_state=states)
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device, side: str = "right") -> Tensor:

@@ -63,7 +63,7 @@ def _by_sensitivity(plan: Plan, tune: GeneratorTrials) -> list[int]:
     bench, encoder = tune.bench, tune.bench.specs["fp32"].encoder
     assert encoder is not None
     lengths = np.cumsum([len(row.ids) for row in tune.items])
-    inputs = pack(tune.items[: np.searchsorted(lengths, SAMPLE_TOKENS) + 1])
+    inputs = pack(tune.items[: int(np.searchsorted(lengths, SAMPLE_TOKENS)) + 1])
 
     def states(policy: Any) -> Array:
         engine = bench.backend.open(bench.bundle, policy, bench.threads, policy.encoder)
