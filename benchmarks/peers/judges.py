@@ -19,9 +19,14 @@ def ctranslate2_judge(threads: int, bundle: str, folder: str, *labels: str) -> P
     options |= {"include_prompt_in_result": False, "return_logits_vocab": True}
 
     def logits(rows: Ids, batch_size: int) -> list[Any]:
-        tokens = [list(map(task.tokenizer.piece, ids)) for ids in rows]
-        found = model.generate_batch(tokens, max_batch_size=batch_size, **options)
-        return [np.asarray(each.logits[0][0]).ravel()[verdicts] for each in found]
+        # In a batch of unequal prompts, its first logits follow the shortest one's length.
+        found = {}
+        for length in set(map(len, rows)):
+            alike = [n for n, ids in enumerate(rows) if len(ids) == length]
+            tokens = [list(map(task.tokenizer.piece, rows[n])) for n in alike]
+            results = model.generate_batch(tokens, max_batch_size=batch_size, **options)
+            found |= zip(alike, results, strict=True)
+        return [np.asarray(found[n].logits[0][0]).ravel()[verdicts] for n in range(len(rows))]
 
     return _as_labels(task, logits)
 

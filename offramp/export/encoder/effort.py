@@ -33,7 +33,7 @@ MORE_EPOCHS = 6  # over the rows that more time buys
 MOST_MORE_TOKENS = 4_000_000  # each takes 150 bytes of memory
 FEWEST_MORE = 0.02  # of the most, for which the student is trained again
 MOST_MORE_A_TOKEN = 40  # times the fit rows' tokens, after which made-up rows teach nothing new
-BASE_GB, COPIES = 0.7, 4.5  # torch itself, and how often the layers are held in fp32 at the peak
+BASE_GB, COPIES = 0.7, 7  # torch itself, and the highest measured peak in copies of the fp32 layers
 LEAST_GAIN = 1.15  # for which an export prunes unasked
 LEAST_SHARE = 0.15  # of the usual learning is done, however short the time
 
@@ -129,8 +129,8 @@ def plan_effort(
     maybe *= bool(may_prune and (seconds or 0) < fixed + learning + pruning)
     gigabytes = BASE_GB + COPIES * 4 * weights_in(spec) / 1e9
     say(
-        f"The rest will take about {gigabytes:.1f} GB of memory, and {_in_minutes(total)} on an "
-        f"idle machine{maybe}"
+        f"The rest will take up to {gigabytes:.1f} GB of memory, and about {_in_minutes(total)} "
+        f"on an idle machine{maybe}"
     )
     return effort
 
