@@ -84,6 +84,8 @@ def published(classifier, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        # transformers makes its client once, with the address of that moment.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         yield folder, denied
 
 

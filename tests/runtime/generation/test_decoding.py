@@ -83,7 +83,8 @@ def test_skipped_layers_get_keys_and_values_from_the_exit_state(
             if step.outputs:
                 reached = sorted(s for s, c in step.choices.items() if c.depth >= choice.depth)
                 outputs = step.outputs[[*exits, 4].index(choice.depth)]
-                states[slot].append(outputs.get("hidden", outputs["features"])[reached.index(slot)])
+                state = outputs["hidden" if "hidden" in outputs else "features"]
+                states[slot].append(state[reached.index(slot)])
 
     refilled = 0
     for row, chosen, ours in zip(rows, choices, states, strict=True):

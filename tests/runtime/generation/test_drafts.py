@@ -30,7 +30,8 @@ tokens = st.lists(st.integers(0, 3), min_size=1, max_size=20)
 def drafting_policy(bench, plan, copied, head):
     if head is None:
         return bench.policy(plan.using(drafting.Copying(copied)))
-    policy = bench.policy(plan.with_exits({head[0]: NEVER}, "classifier"))
+    # As in those bundles, the stage itself gives the features, which it now does only for softmax.
+    policy = bench.policy(plan.with_exits({head[0]: NEVER}, "softmax"), ["classifier"])
     drafts = Drafts(copied=copied, confidence=head[1])
     return policy.model_copy(update={"measure": None, "drafts": drafts})
 
