@@ -307,7 +307,7 @@ def plain(exported, tmp_path_factory):
 def translator(exported, tmp_path_factory):
     """A T5 whose exits pay."""
     options = {"tolerance": 0.2, "without": ("drafts",)}
-    make = partial(exported, "t5-1.1", 900, {"damping": 0.05}, prefix="kan lora ", **options)
+    make = partial(exported, "t5-1.1", 1200, {"damping": 0.05}, prefix="kan lora ", **options)
     return _once(tmp_path_factory, "translator", make)
 
 
