@@ -144,7 +144,7 @@ def _untrained(
     dropped, from_given = len(rows) - len(new), len(given or ()) - len(new_given)
     if not (count := dropped + from_given):
         return deal(rows, given)
-    cause = f"{count:,} rows are set aside, since the checkpoint was fine-tuned on them"
+    cause = f"{count:,} of the rows must be set aside, since the checkpoint was fine-tuned on them"
     if not new or (given and not new_given):
         raise OfframpError(f"{cause}, and that leaves none; give it other rows")
     try:
