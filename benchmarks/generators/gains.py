@@ -1,4 +1,4 @@
-"""Splits a generator's gain by lever. See docs/benchmarks.md."""
+"""Splits a generator's gain by lever. See docs/benchmarks-generation.md."""
 
 from itertools import islice
 from pathlib import Path

@@ -1,6 +1,6 @@
 """CALM's table for one bundle: each confidence measure, a static exit and the oracle.
 
-Each is tested from its safest threshold on, as in the paper. See docs/benchmarks.md.
+Each is tested from its safest threshold on, as in the paper. See docs/benchmarks-generation.md.
 """
 
 import random

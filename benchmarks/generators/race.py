@@ -1,4 +1,4 @@
-"""Times generators' bundles against their peers. See docs/benchmarks.md."""
+"""Times generators' bundles against their peers. See docs/benchmarks-generation.md."""
 
 import sys
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Counts where a bundle in fp32 parts from transformers. See docs/benchmarks.md."""
+"""Counts where a bundle in fp32 parts from transformers. See docs/benchmarks-generation.md."""
 
 import math
 from collections.abc import Iterator
