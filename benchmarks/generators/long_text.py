@@ -1,4 +1,4 @@
-"""Time for each token as a text grows, with stop tokens ignored. See docs/benchmarks-generation.md."""
+"""Time for each token as a text grows, with stop tokens ignored."""
 
 from functools import partial
 from pathlib import Path
