@@ -65,19 +65,13 @@ def export(
     )
     rows = [*splits.fit, *splits.tune, *splits.calibration_rows]
     found = kind_of(rows)
-    if find_spec("torch") is None:
-        import_module("torch")  # which fails, before the hub is asked
-    source = pinned(source)
-    # Only now, so that a mistake in the options or the data is reported without waiting for torch.
-    import_torch()
-    import torch
+    source = pin_and_start_torch(source, settings.threads)
 
     from offramp.export.encoder.checkpoint import load_config
     from offramp.export.encoder.model import write_model
     from offramp.export.encoder.tasks import generates, task_of
     from offramp.export.generation.model import write_generator
 
-    torch.set_num_threads(thread_count(settings.threads))
     config = load_config(source)
     write: Callable[..., AnyBundle]
     if generates(source, config, asked.task):
@@ -105,6 +99,18 @@ def export(
         ledger = ledger.with_calibration(_reused(root, bundle, files[0], files[1] or []))
         certificate = certify_bundle(bundle, splits, settings, ledger)
     return certificate
+
+
+def pin_and_start_torch(source: str, threads: int | None) -> str:
+    """Gives the pinned source. Check the options and the data first, as torch is slow to load."""
+    if find_spec("torch") is None:
+        import_module("torch")  # which fails, before the hub is asked
+    source = pinned(source)
+    import_torch()
+    import torch
+
+    torch.set_num_threads(thread_count(threads))
+    return source
 
 
 def _reused(root: Path, bundle: AnyBundle, *files: Sequence[Row]) -> list[Row]:

@@ -1,16 +1,13 @@
 """The `finetune` command: it checks what it can before torch is imported, and gives a report."""
 
 from collections.abc import Mapping
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from offramp.data.rows import Source, kind_of, read_rows
 from offramp.export.finetune.report import FineTuning
-from offramp.export.openmp import import_torch
+from offramp.export.job import pin_and_start_torch
 from offramp.export.options import ModelOptions
-from offramp.export.sources import pinned
 from offramp.runtime.backends.hardware import thread_count
 from offramp.runtime.bundle.schema import Kind
 from offramp.runtime.errors import OfframpError
@@ -30,13 +27,8 @@ def finetune(
     rows = list(read_rows(data, columns))
     if kind_of(rows) not in (Kind.TEXTS, Kind.PAIRS):
         raise OfframpError("finetune needs rows of text, or of a question and its context")
-    if find_spec("torch") is None:
-        import_module("torch")  # which fails, before the hub is asked
-    source = pinned(source)
-    import_torch()
-    import torch
+    source = pin_and_start_torch(source, threads)
 
     from offramp.export.finetune.tuning import tune
 
-    torch.set_num_threads(threads)
     return tune(source, target.resolve(), rows, asked)
