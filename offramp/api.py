@@ -110,12 +110,10 @@ def _columns(columns: Mapping[str, str] | None) -> dict[str, str]:
 
 def _given(options: dict[str, Any], known: set[str]) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
+    aliases = {"loss"} if "distance" in known else set()
+    names = dict.fromkeys(sorted(known | aliases))
     for name in given:
-        look_up(
-            dict.fromkeys(sorted(known | ({"loss"} if "distance" in known else set()))),
-            name,
-            "option",
-        )
+        look_up(names, name, "option")
     if "loss" in given and "distance" in given:
         raise OfframpError("`loss` and `distance` are one option; give one of them")
     return {"distance" if name == "loss" else name: value for name, value in given.items()}
