@@ -65,9 +65,9 @@ class Memories:
         return BaseModelOutput(last_hidden_state=states)
 
 
-def padded(rows: Sequence[Sequence[int]], device: torch.device, side: str = "right") -> Tensor:
+def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     tensors = [torch.tensor(row, dtype=torch.int64) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_side=side).to(device)
+    return pad_sequence(tensors, batch_first=True).to(device)
 
 
 def forced(
