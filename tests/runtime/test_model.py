@@ -36,12 +36,17 @@ def outcomes(results):
     return [(r.label, r.exit_layer, r.truncated) for r in results]
 
 
-def test_a_row_does_not_depend_on_its_neighbours(bundle):
+def with_exits_at(bundle, texts, quantile):
+    """Gives a pipeline with every exit, whatever calibration chose on this machine."""
     bench = EncoderWorkbench(open_bundle(bundle), Settings(threads=2))
-    rows = [bench.task.tokenizer.encode(Text(text)) for text in TEXTS]
+    rows = [bench.task.tokenizer.encode(text) for text in texts]
     heads = bench.every_head(Plan("int8")).trace(rows, 16)[:-1]
-    exits = {n: float(np.quantile(x["confidence"], 0.6)) for n, x in enumerate(heads, 1)}
-    predictor = bench.pipeline(bench.policy(Plan("int8").with_exits(exits)))
+    exits = {n: float(np.quantile(x["confidence"], quantile)) for n, x in enumerate(heads, 1)}
+    return bench.pipeline(bench.policy(Plan("int8").with_exits(exits)))
+
+
+def test_a_row_does_not_depend_on_its_neighbours(bundle):
+    predictor = with_exits_at(bundle, map(Text, TEXTS), 0.6)
 
     def predict(texts, batch_size=32):
         return predictor.predict(list(map(Text, texts)), batch_size)
@@ -234,8 +239,9 @@ def test_threads_follow_the_containers_quota(tmp_path, monkeypatch, files, expec
     assert usable_cpus(tmp_path) == expected
 
 
-def test_survivors_of_several_batches_go_on_together(classifier, monkeypatch):
-    model, texts, sizes = offramp.load(classifier.bundle), tiny.texts(200, seed=11), {}
+def test_survivors_of_several_batches_go_on_together(bundle, monkeypatch):
+    texts, sizes = list(map(Text, tiny.texts(200, seed=11))), {}
+    model = with_exits_at(bundle, texts, 0.4)
     alone, run = model.predict(texts, 1), PackedBatch.run
 
     def counted(batch, graph):
@@ -247,7 +253,7 @@ def test_survivors_of_several_batches_go_on_together(classifier, monkeypatch):
     pooled = model.predict(texts, 8)
     assert [(r.label, r.exit_layer) for r in pooled] == [(r.label, r.exit_layer) for r in alone]
     first, *_, last = sizes.values()
-    assert len(last) <= 1 + sum(last) // 5 < len(first)  # whatever share of the rows gets there
+    assert len(last) < len(first) / 2
     assert all(4 < size <= 8 for stage in sizes.values() for size in stage[:-1])
 
 
