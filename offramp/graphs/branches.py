@@ -1,14 +1,13 @@
 """A graph with `If`, into whose branches a bundle's own graphs are copied."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import count
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import onnx
 from onnx import external_data_helper, helper
 
-from offramp.graphs.builder import Graph, value_info
+from offramp.graphs.builder import Graph
 
 # ONNX Runtime's default optimizer joins an Add with one of these. That rounds differently, and
 # 8 bits make much of a rounding. It leaves a Sum alone.
@@ -20,7 +19,7 @@ class Copies:
     """The graphs to copy. A weight that several read is stored once, outside all branches."""
 
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
-        self.folder, self.numbers = folder, count()
+        self.folder = folder
         self.graphs = {x: onnx.load(folder / x, load_external_data=False).graph for x in names}
         tensors = [x for each in self.graphs.values() for x in each.initializer if x.external_data]
         self.readers = Counter(map(_place, tensors))
@@ -29,16 +28,16 @@ class Copies:
         self.size = sum(places.values())  # in bytes
 
 
-class Branch(Graph):
-    """Its values' names are unique among all branches, and it may read those that lie outside."""
+class Branching(Graph):
+    """A copy goes into the branch that is being written."""
 
-    def __init__(self, sources: Copies, types: dict[str, str] | None = None) -> None:
-        super().__init__(f"branch_{next(sources.numbers)}")
-        self._sources, self.types = sources, {} if types is None else types
+    def __init__(self, sources: Copies) -> None:
+        super().__init__("cascade")
+        self._sources = sources
 
     def copy_in(self, name: str, inputs: Mapping[str, str]) -> dict[str, str]:
         """Adds a graph's nodes, and gives its outputs without their `next_`."""
-        graph, stem = self._sources.graphs[name], f"graph_{next(self._sources.numbers)}"
+        graph, stem = self._sources.graphs[name], f"graph_{next(self._numbers)}"
         names = {"": ""} | {each.name: inputs[each.name] for each in graph.input}
         for tensor in graph.initializer:
             names[tensor.name] = self._stored(tensor, f"{stem}_{tensor.name}")
@@ -56,20 +55,6 @@ class Branch(Graph):
             self.types[names[each.name]] = dtype.name
         return {each.name.removeprefix("next_"): names[each.name] for each in graph.output}
 
-    def only_if(
-        self, condition: str, then: Callable[["Branch"], Sequence[str]], otherwise: Sequence[str]
-    ) -> list[str]:
-        """Gives the values that `then` computes if the condition holds, and else `otherwise`."""
-        taken, other = Branch(self._sources, self.types), Branch(self._sources, self.types)
-        graphs = taken._giving(then(taken)), other._giving(otherwise)
-        names = [self._name((condition, place), "if") for place in range(len(otherwise))]
-        node = helper.make_node("If", [condition], names, names[0])
-        self._graph.node.append(node)
-        for key, graph in zip(("then_branch", "else_branch"), graphs, strict=True):
-            self._graph.node[-1].attribute.append(helper.make_attribute(key, graph))
-        self.types |= {new: self.types[old] for new, old in zip(names, otherwise, strict=True)}
-        return names
-
     def named(self, value: str, name: str) -> str:
         """Names the node that has just made `value`, since a runtime's error quotes that name."""
         self._graph.node[-1].name = name
@@ -78,12 +63,6 @@ class Branch(Graph):
     def model(self) -> onnx.ModelProto:
         self._graph.initializer.extend(self._sources.shared.values())
         return self._model(contrib=True)
-
-    def _giving(self, values: Sequence[str]) -> onnx.GraphProto:
-        for value in values:
-            own = self.op("Identity", value)
-            self._graph.output.append(value_info(own, self.types[own], None))
-        return self._graph
 
     def _stored(self, tensor: onnx.TensorProto, name: str) -> str:
         sources, place = self._sources, _place(tensor)
@@ -103,9 +82,6 @@ class Branch(Graph):
         if is_shared:
             sources.shared[place] = new
         return name
-
-    def _name(self, key: object, stem: str) -> str:
-        return super()._name(key, f"{self._graph.name}_{stem}")
 
 
 def _place(tensor: onnx.TensorProto) -> tuple[object, ...]:

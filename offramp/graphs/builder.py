@@ -1,7 +1,8 @@
 """A thin layer over `onnx.helper`, so that graph code reads like a forward pass."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -31,14 +32,16 @@ class Graph:
     """
 
     def __init__(self, name: str) -> None:
-        self._graph = onnx.GraphProto(name=name)
+        self._main = onnx.GraphProto(name=name)
+        self._graph = self._main  # or the branch that is being written
         self._values: dict[object, str] = {}
         self._outputs: dict[str, str] = {}
+        self._numbers = count()
         self.types: dict[str, str] = {}
 
     def input(self, name: str, dtype: str, shape: Shape) -> str:
-        if name not in (value.name for value in self._graph.input):
-            self._graph.input.append(value_info(name, dtype, shape))
+        if name not in (value.name for value in self._main.input):
+            self._main.input.append(value_info(name, dtype, shape))
             self.types[name] = dtype
         return name
 
@@ -63,6 +66,34 @@ class Graph:
             dtype = RESULT_TYPES.get(kind) or self.types[inputs[1 if kind == "Where" else 0]]
             self.types.update(dict.fromkeys(names, dtype))
         return names
+
+    def either(
+        self,
+        condition: str,
+        then: Callable[[], Iterable[str]],
+        otherwise: Callable[[], Iterable[str]],
+    ) -> list[str]:
+        """Adds an `If`. Each function writes a branch, which may read the values made so far."""
+        taken, other = self._branch(then), self._branch(otherwise)
+        names = [self._name((taken.name, each.name), "if") for each in taken.output]
+        self._graph.node.append(
+            helper.make_node(
+                "If", [condition], names, names[0], then_branch=taken, else_branch=other
+            )
+        )
+        self.types |= {x: self.types[y.name] for x, y in zip(names, taken.output, strict=True)}
+        return names
+
+    def _branch(self, write: Callable[[], Iterable[str]]) -> onnx.GraphProto:
+        outer = self._graph, self._values
+        branch = onnx.GraphProto(name=f"branch_{next(self._numbers)}")
+        self._graph, self._values = branch, dict(self._values)
+        for value in write():
+            if not any(value in node.output for node in branch.node):  # it must be the branch's
+                value = self.op("Identity", value)
+            branch.output.append(value_info(value, self.types[value], None))
+        self._graph, self._values = outer
+        return branch
 
     def producer(self, value: str) -> onnx.NodeProto | None:
         """The node whose first output is `value`, if no node has been added since."""
@@ -115,7 +146,7 @@ class Graph:
         return bytes(self._model(contrib).SerializeToString())
 
     def _model(self, contrib: bool) -> onnx.ModelProto:
-        for node in self._graph.node:
+        for node in (node for each in with_branches(self._graph) for node in each.node):
             node.input[:] = [self._outputs.get(name, name) for name in node.input]
             node.output[:] = [self._outputs.get(name, name) for name in node.output]
         opsets = [helper.make_opsetid("", OPSET)]
@@ -126,8 +157,15 @@ class Graph:
         )
 
     def _name(self, key: object, stem: str) -> str:
-        self._values[key] = f"{stem}_{len(self._values)}"
+        self._values[key] = f"{stem}_{next(self._numbers)}"
         return self._values[key]
+
+
+def with_branches(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for attribute in (each for node in graph.node for each in node.attribute):
+        if attribute.HasField("g"):
+            yield from with_branches(attribute.g)
 
 
 def value_info(name: str, dtype: str, shape: Shape | None) -> onnx.ValueInfoProto:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from copy import copy
-from itertools import pairwise
+from itertools import groupby
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -20,14 +20,16 @@ class Span(NamedTuple):
 
 
 def parts_of(policy: Any) -> dict[str, list[str]]:
-    """What each stage holds, by the name of its span."""
-    stages, found = policy.stages, {}
-    for stage, (done, depth) in zip(stages, pairwise([0, *(s.depth for s in stages)]), strict=True):
-        after = [f"head {depth}"] * (stage.threshold is not None)
+    """What each engine holds, by the name of its span."""
+    found, done = {}, 0
+    for _, together in groupby(policy.stages, lambda stage: stage.graph):
+        *_, last = stages = list(together)
+        after = [f"head {x.depth}" for x in stages if x.threshold is not None]
         after += [VOCABULARY] * (getattr(policy, "vocabulary", "") is None)
-        layers = f"layer {depth}" if depth == done + 1 else f"layers {done + 1} to {depth}"
+        first, done = done + 1, last.depth
+        layers = f"layer {done}" if done == first else f"layers {first} to {done}"
         found[", ".join([layers, *after])] = [
-            *(f"layer {n}" for n in range(done + 1, depth + 1)),
+            *(f"layer {n}" for n in range(first, done + 1)),
             *after,
         ]
     return found

@@ -36,6 +36,8 @@ def split(
     """
     recorder = systems.recorder(served, systems.served)
     totals, weights = _record(recorder, calls), _weights(systems, threads, calls)
+    if getattr(systems.served, "joined", False):
+        weights |= {x: weights[x] * n for x, n in _runs(systems.served, served, calls).items()}
     python = 2 * totals[CALL] - sum(totals.values())
     seconds = {name: totals[name] for name in (TOKENIZATION, STUDENT, SOURCE) if name in totals}
     for name, parts in parts_of(systems.served).items():
@@ -68,6 +70,17 @@ def _weights(systems: Systems, threads: int, calls: Calls) -> dict[str, float]:
         added = weights[f"layer {depth}, head {depth}"] - weights[f"layer {depth}"]
         weights[f"head {depth}"] = max(added, LEAST)
     return weights
+
+
+def _runs(policy: Any, served: Any, calls: Calls) -> dict[str, float]:
+    """Says how often each part runs for a token, where a generator's graph takes its own exits."""
+    found = (result for call in calls for result in served.predict(call, len(call)))
+    depths, exits = np.concatenate([x.exit_layers for x in found]), policy.stages[:-1]
+    layers = range(1, policy.stages[-1].depth + 1)
+    runs = {f"layer {n}": float(np.mean(depths >= n)) for n in layers}
+    runs |= {f"head {x.depth}": runs[f"layer {x.depth}"] for x in exits}
+    in_vain = [runs[f"layer {x.depth + 1}"] for x in exits if policy.measure == "softmax"]
+    return runs | {VOCABULARY: 1 + sum(in_vain)}
 
 
 def _record(recorder: Recorder, calls: Calls) -> dict[str, float]:

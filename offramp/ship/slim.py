@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from offramp import store
+from offramp.graphs.builder import with_branches
 from offramp.graphs.weights import WeightStore
 from offramp.runtime.backends.gpu.plans import share_plan
 from offramp.runtime.backends.gpu.shapes import Shapes
@@ -121,7 +122,7 @@ def _hashes(paths: Iterable[Path]) -> dict[str, str]:
 
 def _repacked(bundle: AnyBundle, name: str, weights: WeightStore) -> bytes:
     model = onnx.load(bundle.path(name), load_external_data=False)
-    for tensor in model.graph.initializer:
+    for tensor in (x for each in with_branches(model.graph) for x in each.initializer):
         if place := {entry.key: entry for entry in tensor.external_data}:
             length, offset = (int(place[key].value) for key in ("length", "offset"))
             path = bundle.path(place["location"].value)

@@ -34,7 +34,7 @@ class TokenCosts:
 
     whole: float  # with no exits
     layer: float
-    head: float  # an adapter, and the cut between two engines
+    head: float  # a check, with the cut that it makes
     vocabulary: float
 
 

@@ -12,6 +12,7 @@ from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.calibrate.settings import Settings
 from offramp.data.rows import Row
 from offramp.graphs.generation.layout import Choosing
+from offramp.graphs.generation.stages import joined_graph
 from offramp.graphs.lowerings import generator_graphs, stored
 from offramp.graphs.spec import GeneratorSpec, TokenExits
 from offramp.progress import Bar
@@ -45,7 +46,10 @@ class GeneratorWorkbench:
     def policy(
         self, plan: Plan, measures: Collection[str] = (), layered: bool = False
     ) -> DecodingPolicy:
-        """Write a plan's graphs, one a layer if `layered`. Its heads also give `measures`."""
+        """Writes a plan's graphs, one a layer if `layered`.
+
+        With `measures`, each stage is a graph of its own, whose head outputs those too.
+        """
         if plan == ORIGINAL and not layered:
             return self.reference
         with self.bundle.using_specs():
@@ -62,28 +66,25 @@ class GeneratorWorkbench:
         spec, graphs = self._spec(plan, precision), generator_graphs(lowering, precision, info)
         search = info.beams and info.beams.model_copy(update={"num_beams": policy.beams})
         how = Choosing(info.rules, policy.screen, search if policy.beams > 1 else None)
-        wanted = {plan.measure or "", *measures}
-        lazy = self.backend.on_host and plan.measure != "softmax"  # which reads the features
-        stages, adapters = [], {}
-        cuts = range(1, info.num_layers) if layered else plan.depths
-        for done, depth in pairwise([0, *cuts, info.num_layers]):
-            head = self.heads[stored(precision)][depth] if depth in plan.depths else None
-            if lazy and head and head.features:
-                graph = graphs.head_graph(spec, head, classifier=False)
-                adapters[depth] = self._put(f"adapter_{depth:02}.{precision}", graph)
-            if cuts or layered:
-                read, features = wanted if head else (), depth not in adapters
-                graph = graphs.stage_graph(spec, done, depth, head, read, features=features)
-            else:
-                graph = graphs.whole_graph(spec, how)
-            file = self._put(f"stage_{done + 1:02}-{depth:02}.{precision}", graph)
-            stages.append(Stage(graph=file, depth=depth, threshold=plan.thresholds.get(depth)))
-        fields = {"stages": tuple(stages)} | self._source_graphs(plan, policy.encoder_precision)
+        heads = {depth: self.heads[stored(precision)][depth] for depth in plan.depths}
+        cuts, whole = range(1, info.num_layers) if layered else plan.depths, None
+        fields = self._source_graphs(plan, policy.encoder_precision)
         if cuts or layered:
+            fields |= {"measure": plan.measure, "decay": plan.decay}
+        if not (cuts or layered):
+            whole = graphs.whole_graph(spec, how)
+        elif self.backend.on_host and plan.measure and not (measures or layered):
+            whole = joined_graph(spec, heads, plan.measure, how)
+        else:
             graph = graphs.vocabulary_graph(spec, how, plan.measure == "softmax")
-            fields |= {"measure": plan.measure, "decay": plan.decay, "adapters": adapters}
             fields["vocabulary"] = self._put("vocabulary", graph)
-        return policy.model_copy(update=fields)
+        stages, wanted = [], {plan.measure or "", *measures}
+        for done, depth in pairwise([0, *cuts, info.num_layers]):
+            graph = whole or graphs.stage_graph(spec, done, depth, heads.get(depth), wanted)
+            first, last = (1, info.num_layers) if whole else (done + 1, depth)
+            file = self._put(f"stage_{first:02}-{last:02}.{precision}", graph)
+            stages.append(Stage(graph=file, depth=depth, threshold=plan.thresholds.get(depth)))
+        return policy.model_copy(update=fields | {"stages": tuple(stages)})
 
     def _source_graphs(self, plan: Plan, of_encoder: str | None) -> dict[str, Any]:
         """The fields of a policy for an encoder-decoder's work on its input."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx
 
-from offramp.graphs.branches import Branch, Copies
+from offramp.graphs.branches import Branching, Copies
 from offramp.runtime.bundle.schema import Curves, GateRule, Policy, Stage, StudentExit
 from offramp.runtime.encoder.curves import logit
 from offramp.runtime.encoder.gate import read_table
@@ -29,7 +29,7 @@ def cascade_graph(folder: Path, policy: Policy, task: Task) -> onnx.ModelProto:
     sources, info = Copies(folder, policy.all_graphs), task.info
     if sources.size > MOST_BYTES:
         raise OfframpError(f"its weights take {sources.size / 1e9:.1f} GB; one ONNX file holds 2.1")
-    g, padded = Branch(sources), ["batch_size", "sequence_length"]
+    g, padded = Branching(sources), ["batch_size", "sequence_length"]
     ids, mask = (g.input(name, "int64", padded) for name in ("input_ids", "attention_mask"))
     typed = info.pairs and info.tokenization.token_types
     types = g.input("token_type_ids", "int64", padded) if typed else g.op("Sub", ids, ids)
@@ -57,7 +57,7 @@ class Tiers:
         # With no graph for the finest tier, an unfamiliar row runs the stages and takes no exit.
         self._finest = finest.graph if finest else None
 
-    def whole(self, g: Branch, state: State) -> Answer:
+    def whole(self, g: Branching, state: State) -> Answer:
         policy, gated = self._policy, state.get("unfamiliar")
         apart, onward = gated if self._finest else None, None
         if student := policy.student:
@@ -76,7 +76,7 @@ class Tiers:
         answer = _passed_on(g, state, onward, answer, partial(self._stage, 0))
         return self._rerun(g, state, answer, apart)
 
-    def _stage(self, number: int, g: Branch, state: State) -> Answer:
+    def _stage(self, number: int, g: Branching, state: State) -> Answer:
         stage = self._policy.stages[number]
         found = g.copy_in(stage.graph, state)
         answer = found["logits"], _filled(g, state, stage.depth)
@@ -87,12 +87,12 @@ class Tiers:
         staying = self._staying(g, state, found, stage)
         return _passed_on(g, passed, staying, answer, partial(self._stage, number + 1))
 
-    def _finest_tier(self, g: Branch, state: State) -> Answer:
+    def _finest_tier(self, g: Branching, state: State) -> Answer:
         assert self._finest is not None
         logits = g.copy_in(self._finest, state)["logits"]
         return logits, _filled(g, state, self._task.info.num_layers)
 
-    def _rerun(self, g: Branch, state: State, answer: Answer, apart: str | None) -> Answer:
+    def _rerun(self, g: Branching, state: State, answer: Answer, apart: str | None) -> Answer:
         """The finest tier takes the rows that ended in doubt, and those that the gate set apart."""
         onward, task = apart, self._task
         if (rerun := self._policy.rerun) and isinstance(task, Classify):
@@ -102,7 +102,7 @@ class Tiers:
             onward = g.op("Or", doubtful, apart) if apart else doubtful
         return _passed_on(g, state, onward, answer, self._finest_tier) if onward else answer
 
-    def _staying(self, g: Branch, state: State, found: State, rule: Stage | StudentExit) -> str:
+    def _staying(self, g: Branching, state: State, found: State, rule: Stage | StudentExit) -> str:
         assert rule.threshold is not None
         logits, confidence = g.cast(found["logits"], "float64"), found["confidence"]
         if rule.curves:
@@ -119,30 +119,34 @@ class Tiers:
 
 
 def _passed_on(
-    g: Branch, state: State, onward: str, answer: Answer, tier: Callable[[Branch, State], Answer]
+    g: Branching,
+    state: State,
+    onward: str,
+    answer: Answer,
+    tier: Callable[[Branching, State], Answer],
 ) -> Answer:
     """Lets `tier` answer the rows that are marked `onward`."""
 
-    def then(inner: Branch) -> list[str]:
+    def then() -> list[str]:
         lengths = state["lengths"]
-        columns = inner.op("ReduceMax", lengths, keepdims=0)
-        columns = inner.op("Range", inner.constant(0), columns, inner.constant(1))
-        real = inner.op("Less", columns, _column(inner, lengths))
-        staying = inner.op("And", real, _column(inner, onward))
-        tokens = _flat(
-            inner, inner.op("NonZero", inner.op("Compress", staying, _flat(inner, real)))
-        )
-        rows = _flat(inner, inner.op("NonZero", onward))
-        own = {n: inner.op("Gather", x, rows if n in BY_ROW else tokens) for n, x in state.items()}
-        pairs = zip(answer, tier(inner, own), strict=True)
-        return [inner.op("ScatterND", old, _column(inner, rows), new) for old, new in pairs]
+        columns = g.op("ReduceMax", lengths, keepdims=0)
+        columns = g.op("Range", g.constant(0), columns, g.constant(1))
+        real = g.op("Less", columns, _column(g, lengths))
+        staying = g.op("And", real, _column(g, onward))
+        tokens = _flat(g, g.op("NonZero", g.op("Compress", staying, _flat(g, real))))
+        rows = _flat(g, g.op("NonZero", onward))
+        own = {n: g.op("Gather", x, rows if n in BY_ROW else tokens) for n, x in state.items()}
+        pairs = zip(answer, tier(g, own), strict=True)
+        return [g.op("ScatterND", old, _column(g, rows), new) for old, new in pairs]
 
     some = g.cast(g.op("ReduceMax", g.cast(onward, "int64"), keepdims=0), "bool")
-    logits, layers = g.only_if(some, then, answer)
+    logits, layers = g.either(some, then, lambda: answer)
     return logits, layers
 
 
-def _unfamiliar(g: Branch, folder: Path, rule: GateRule, ids: str, real: str, lengths: str) -> str:
+def _unfamiliar(
+    g: Branching, folder: Path, rule: GateRule, ids: str, real: str, lengths: str
+) -> str:
     table = g.constant(list(read_table(folder / rule.table)), "float32")
     looked_up = g.op("Gather", table, g.op("Where", real, ids, g.constant(0)))
     total = _across(
@@ -153,7 +157,7 @@ def _unfamiliar(g: Branch, folder: Path, rule: GateRule, ids: str, real: str, le
     return g.op("Greater", g.op("Div", beyond, g.op("Sqrt", count)), _double(g, rule.limit))
 
 
-def _confidence(g: Branch, logits: str, curves: Curves, outputs: int) -> str:
+def _confidence(g: Branching, logits: str, curves: Curves, outputs: int) -> str:
     chance = _double(g, 1)
     for curve in curves.factors:
         odds = _log_odds(g, logits, curves.activation, curve.output, outputs)
@@ -164,7 +168,7 @@ def _confidence(g: Branch, logits: str, curves: Curves, outputs: int) -> str:
     return chance
 
 
-def _gap(g: Branch, logits: str, task: Classify) -> str:
+def _gap(g: Branching, logits: str, task: Classify) -> str:
     logits, outputs = g.cast(logits, "float64"), task.info.num_outputs
     if not task.thresholds:
         best = g.op("TopK", logits, g.constant([2]), outputs=2)
@@ -174,7 +178,7 @@ def _gap(g: Branch, logits: str, task: Classify) -> str:
     return g.op("Min", *(g.op("Abs", each) for each in gaps))
 
 
-def _log_odds(g: Branch, logits: str, activation: str, output: int | None, outputs: int) -> str:
+def _log_odds(g: Branching, logits: str, activation: str, output: int | None, outputs: int) -> str:
     """Does what `curves.log_odds` does."""
     if output is None:
         if activation == "sigmoid":
@@ -188,21 +192,21 @@ def _log_odds(g: Branch, logits: str, activation: str, output: int | None, outpu
     return g.op("Sub", own, _across(g, "ReduceLogSumExp", others))
 
 
-def _filled(g: Branch, state: State, value: int) -> str:
+def _filled(g: Branching, state: State, value: int) -> str:
     return g.op("Expand", g.constant(value), g.op("Shape", state["lengths"]))
 
 
-def _across(g: Branch, reduction: str, x: str) -> str:
+def _across(g: Branching, reduction: str, x: str) -> str:
     return g.op(reduction, x, g.constant([1]), keepdims=0)
 
 
-def _flat(g: Branch, x: str) -> str:
+def _flat(g: Branching, x: str) -> str:
     return g.op("Reshape", x, g.constant([-1]))
 
 
-def _column(g: Branch, x: str) -> str:
+def _column(g: Branching, x: str) -> str:
     return g.op("Unsqueeze", x, g.constant([1]))
 
 
-def _double(g: Branch, value: float) -> str:
+def _double(g: Branching, value: float) -> str:
     return g.constant(value, "float64")

@@ -5,6 +5,7 @@ of the batch, so that the cache stays where it is, and passes over those whose `
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from onnx import helper
 
@@ -18,6 +19,17 @@ from offramp.graphs.spec import Attention, GeneratorSpec, InputEmbedding, Norm, 
 MASKED = -1e30
 RUN = 16  # columns of T5's bias that are copied together
 BY_ROW = ("features", "newest", "saturation", "classifier")
+
+
+class Seats(NamedTuple):
+    """Where self-attention has a pass's tokens."""
+
+    layout: str  # [slots, chunk]: the line of each among the packed ones
+    counts: str  # [slots]
+    picks: str  # the flat seat of each new token
+    last: str  # [slots]: the position of each chunk's last token
+    total: str  # a bound on the slots' lengths
+    bias: str  # or empty
 
 
 class PackedGenerator(GeneratorLayout, PackedGraph):
@@ -65,12 +77,34 @@ class PackedGenerator(GeneratorLayout, PackedGraph):
     def attend_cached(self, number: int, x: str, spec: Attention) -> str:
         positions = spec.positions or Positions()
         projected = self._head_norms(self.linear(x, spec.projections[0]), spec)
+        seats = self.own_seats(positions.head_bias)
+        shape: Shape = ["seats", spec.kv_heads, "capacity", spec.head_size]
+        names = [f"key_{number}", f"value_{number}"]
+        context, *cache = self._grouped(
+            spec,
+            self.op("Gather", projected, seats.layout),
+            *["", ""],  # keys and values are packed with the queries
+            *(self.input(name, "float32", shape) for name in names),
+            seats.last,
+            seats.total,
+            *(self.weight(x) if x else "" for x in (positions.cosines, positions.sines)),
+            "",
+            seats.bias,
+            *[""] * 5,
+            seats.counts,
+            do_rotary=int(positions.cosines is not None),
+        )
+        for name, value in zip(names, cache, strict=True):
+            self.output(f"next_{name}", value, shape)
+        return self._picked(context, spec, seats.picks)
+
+    def own_seats(self, head_bias: Weight | None) -> Seats:
         layout = self.input("layout", "int64", ["seats", "chunk"])
         last, counts = (self.input(x, "int32", ["seats"]) for x in ("last_positions", "counts"))
         # One more than the longest row, since it must also reach a chunk's width, which may be 2.
         total = self.op("Add", self.op("ReduceMax", last, keepdims=0), self.like(last, 2))
         bias = ""
-        if positions.head_bias:  # [slots, heads, chunk, total]
+        if head_bias:  # [slots, heads, chunk, total]
             zero, one = self.like(last, 0), self.like(last, 1)
             starts = self.column(self.op("Sub", self.op("Add", last, one), counts))
             chunk = self.cast(self._chunk(layout), "int32")
@@ -78,26 +112,8 @@ class PackedGenerator(GeneratorLayout, PackedGraph):
             offsets = self.cast(
                 self.op("Sub", self.op("Range", zero, total, one), queries), "int64"
             )
-            bias = self.op("Transpose", self._bias(positions.head_bias, offsets), perm=[1, 0, 2, 3])
-        shape: Shape = ["seats", spec.kv_heads, "capacity", spec.head_size]
-        names = [f"key_{number}", f"value_{number}"]
-        context, *cache = self._grouped(
-            spec,
-            self.op("Gather", projected, layout),
-            *["", ""],  # keys and values are packed with the queries
-            *(self.input(name, "float32", shape) for name in names),
-            last,
-            total,
-            *(self.weight(x) if x else "" for x in (positions.cosines, positions.sines)),
-            "",
-            bias,
-            *[""] * 5,
-            counts,
-            do_rotary=int(positions.cosines is not None),
-        )
-        for name, value in zip(names, cache, strict=True):
-            self.output(f"next_{name}", value, shape)
-        return self._picked(context, spec, "picks")
+            bias = self.op("Transpose", self._bias(head_bias, offsets), perm=[1, 0, 2, 3])
+        return Seats(layout, counts, self.add_input("picks"), last, total, bias)
 
     def attend_source(self, number: int, x: str, spec: Attention) -> str:
         """The operator takes ragged chunks only as causal ones that bring keys of their own. So
@@ -112,6 +128,7 @@ class PackedGenerator(GeneratorLayout, PackedGraph):
         own = self.op("Less", self.op("Range", zero, total, one), self.unsqueeze(lengths, 1, 2, 3))
         mask = self.op("Where", own, self.like(x, 0.0), self.like(x, MASKED))
         by_query = self.op("Concat", self.unsqueeze(chunk, 0), self.constant([1]), axis=0)
+        layout, counts, picks = self.staying(layout, counts, self.add_input("source_picks"))
         shape: Shape = ["places", spec.kv_heads, "source", spec.head_size]
         names = [f"source_key_{number}", f"source_value_{number}"]
         context, *buffers = self._grouped(
@@ -128,7 +145,11 @@ class PackedGenerator(GeneratorLayout, PackedGraph):
         )
         for name, value in zip(names, buffers, strict=True):
             self.output(f"next_{name}", value, shape)
-        return self._picked(context, spec, "source_picks")
+        return self._picked(context, spec, picks)
+
+    def staying(self, layout: str, counts: str, picks: str) -> tuple[str, str, str]:
+        """Leaves out of cross-attention the tokens that have taken an exit in this graph."""
+        return layout, counts, picks
 
     def output_source(self, name: str, x: str, spec: Attention) -> None:
         heads, size = spec.kv_heads, spec.head_size
@@ -190,6 +211,6 @@ class PackedGenerator(GeneratorLayout, PackedGraph):
     def _chunk(self, layout: str) -> str:
         return self.op("Gather", self.op("Shape", layout), self.constant(1))
 
-    def _picked(self, context: str, spec: Attention, indices: str) -> str:
+    def _picked(self, context: str, spec: Attention, picks: str) -> str:
         flat = self.op("Reshape", context, self.constant([-1, spec.output.inputs]))
-        return self.op("Gather", flat, self.add_input(indices))
+        return self.op("Gather", flat, picks)

@@ -4,10 +4,12 @@ A stage that starts at layer 1 takes token ids, and any other takes states. One 
 last layer or in an exit gives `features` for each new token, or for a prompt's last.
 """
 
-from collections.abc import Callable, Collection
-from functools import cache, partial
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from itertools import pairwise
 
 from offramp.graphs.block import embed, layer
+from offramp.graphs.generation.joined import JoinedGenerator
 from offramp.graphs.generation.layout import Choosing, GeneratorLayout
 from offramp.graphs.generation.packed import PackedGenerator
 from offramp.graphs.spec import GeneratorSpec, Stack, TokenExit
@@ -44,12 +46,8 @@ def stage_graph(
     head: TokenExit | None = None,
     measures: Collection[str] = (),
     layout: NewGenerator = PackedGenerator,
-    features: bool = True,
 ) -> bytes:
-    """The layers after `done`, up to `depth`. `softmax` comes from the vocabulary's graph.
-
-    An exit with no `features` leaves them to a `head_graph`, for the tokens that take it.
-    """
+    """The layers after `done`, up to `depth`. `softmax` comes from the vocabulary's graph."""
     g, width = layout(f"layers_{done + 1}_to_{depth}"), spec.decoder.hidden_size
     previous, x = _layers(g, spec, done, depth)
     if depth == len(spec.decoder.layers):
@@ -57,9 +55,43 @@ def stage_graph(
         return g.serialize()
     g.add_output(f"next_{g.state}", x, width)
     if head is not None:
-        _exit(g, g.newest(x, width), spec.decoder, head, features, "classifier" in measures)
-    if "saturation" in measures:
-        g.add_output("saturation", g.cosine(g.newest(previous, width), g.newest(x, width)))
+        g.add_output("features", _features(g, g.newest(x, width), spec.decoder, head), width)
+        for measure in ("classifier", "saturation"):
+            if measure in measures:
+                g.add_output(measure, _confidence(g, measure, previous, x, head, width))
+    return g.serialize()
+
+
+def joined_graph(
+    spec: GeneratorSpec, heads: Mapping[int, TokenExit], measure: str, how: Choosing
+) -> bytes:
+    """Writes every layer, the exits with these heads, and the vocabulary as one graph."""
+    g, stack, width = JoinedGenerator("decoder"), spec.decoder, spec.decoder.hidden_size
+    after = dict(pairwise([0, *sorted(heads), len(stack.layers)]))
+
+    def stage(done: int, x: str | None = None) -> None:
+        previous, x = _layers(g, spec, done, depth := after[done], x)
+        head = heads.get(depth)
+        if head or measure != "softmax":
+            g.add_output("next_hidden", x, width)
+        if measure == "softmax":  # its check needs the token, so each stage chooses one
+            g.choose(_features(g, g.newest(x, width), stack, head), spec, how, gap=bool(head))
+        if head:
+            read = partial(_confidence, g, measure, previous, x, head, width)
+            sure = g.results[measure] if measure == "softmax" else read()
+            g.exit(x, sure, (depth, after[depth]), partial(stage, depth))
+
+    stage(0)
+    if measure != "softmax":
+        states = g.newest(g.results["next_hidden"], width)
+        features = g.norm(states, stack.final_norm)
+        for depth, head in heads.items():
+            if head.features:  # an adapter, which runs for those that left there
+                left = g.op("NonZero", g.op("Equal", g.results["depth"], g.constant(depth)))
+                left = g.op("Transpose", left)
+                adapted = _features(g, g.op("GatherND", states, left), stack, head)
+                features = g.op("ScatterND", features, left, adapted)
+        g.choose(features, spec, how, gap=False)
     return g.serialize()
 
 
@@ -83,21 +115,22 @@ def vocabulary_graph(
 
 
 def head_graph(
-    spec: GeneratorSpec,
-    head: TokenExit,
-    layout: NewGenerator = PackedGenerator,
-    classifier: bool = True,
+    spec: GeneratorSpec, head: TokenExit, layout: NewGenerator = PackedGenerator
 ) -> bytes:
-    g = layout("exit_head")
-    _exit(g, g.head_input(spec.decoder.hidden_size), spec.decoder, head, True, classifier)
+    g, width = layout("exit_head"), spec.decoder.hidden_size
+    x = g.head_input(width)
+    g.add_output("features", _features(g, x, spec.decoder, head), width)
+    g.add_output("classifier", _chance(g, x, head))
     return g.serialize()
 
 
-def _layers(g: GeneratorLayout, spec: GeneratorSpec, done: int, depth: int) -> tuple[str, str]:
+def _layers(
+    g: GeneratorLayout, spec: GeneratorSpec, done: int, depth: int, x: str | None = None
+) -> tuple[str, str]:
     """Returns the states before and after the last of these layers."""
     stack, width = spec.decoder, spec.decoder.hidden_size
     g.steps_only = spec.encoder is not None
-    x = g.add_input(g.state, "float32", width) if done else g.embed_new(stack.embedding)
+    x = x or (g.add_input(g.state, "float32", width) if done else g.embed_new(stack.embedding))
     for number in range(done + 1, depth + 1):
         own, source = partial(g.attend_cached, number), partial(g.attend_source, number)
         visible = g.with_skipped(x, width) if done else x
@@ -110,23 +143,30 @@ def _last_features(g: GeneratorLayout, decoder: Stack, x: str) -> str:
     return g.norm(g.newest(x, decoder.hidden_size), decoder.final_norm)
 
 
-def _exit(
-    g: GeneratorLayout, x: str, decoder: Stack, head: TokenExit, features: bool, classifier: bool
-) -> None:
-    @cache
-    def read(width: int) -> str:
-        """Gives the normed state, and beside it the adapter's inner one if `width` has room."""
-        if head.up is None or width == head.up.inputs:
-            return g.downcast(g.norm(x, head.norm))
-        normed = read(head.up.inputs)
-        return g.op("Concat", normed, g.op("Relu", g.linear(normed, head.up)), axis=1)
+def _features(g: GeneratorLayout, x: str, decoder: Stack, head: TokenExit | None) -> str:
+    if head and (adapter := head.features):
+        return g.upcast(g.linear(_read(g, x, head, adapter.inputs), adapter))
+    # A value can be only one output, and the state itself is another.
+    return g.norm(x, decoder.final_norm) if decoder.final_norm else g.op("Identity", x)
 
-    if features and (adapter := head.features):
-        g.add_output("features", g.upcast(g.linear(read(adapter.inputs), adapter)), adapter.outputs)
-    elif features:  # a value can be only one output, and the state itself is another
-        own = g.norm(x, decoder.final_norm) if decoder.final_norm else g.op("Identity", x)
-        g.add_output("features", own, decoder.hidden_size)
-    if classifier:
-        judged = g.op("Relu", g.upcast(g.linear(read(head.judge.inputs), head.judge)))
-        chance = g.op("Sigmoid", g.linear(judged, head.verdict))
-        g.add_output("classifier", g.op("Reshape", chance, g.constant([-1])))
+
+def _confidence(
+    g: GeneratorLayout, measure: str, previous: str, x: str, head: TokenExit, width: int
+) -> str:
+    if measure == "saturation":
+        return g.cosine(g.newest(previous, width), g.newest(x, width))
+    return _chance(g, g.newest(x, width), head)
+
+
+def _chance(g: GeneratorLayout, x: str, head: TokenExit) -> str:
+    """Gives the exit classifier's chance [rows] that the exit names the last layer's token."""
+    judged = g.op("Relu", g.upcast(g.linear(_read(g, x, head, head.judge.inputs), head.judge)))
+    return g.op("Reshape", g.op("Sigmoid", g.linear(judged, head.verdict)), g.constant([-1]))
+
+
+def _read(g: GeneratorLayout, x: str, head: TokenExit, width: int) -> str:
+    """Gives the normed state, and beside it the adapter's inner one if `width` has room."""
+    normed = g.downcast(g.norm(x, head.norm))
+    if head.up is None or width == head.up.inputs:
+        return normed
+    return g.op("Concat", normed, g.op("Relu", g.linear(normed, head.up)), axis=1)

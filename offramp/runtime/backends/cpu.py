@@ -61,6 +61,9 @@ class CpuEngine:
     def bind(self) -> "CpuBinding":
         return CpuBinding(self._graph, self._session, self._inputs, self._outputs)
 
+    def width(self, name: str) -> int:
+        return int(self._session.get_inputs()[self._inputs.index(name)].shape[-1])
+
 
 class CpuBinding:
     def __init__(self, graph: Path, session: Any, inputs: list[str], outputs: list[str]) -> None:

@@ -33,3 +33,6 @@ class BindableEngine(Engine, Protocol):
     """An engine that can keep inputs between runs, as a decoder's cache needs."""
 
     def bind(self) -> Binding: ...
+
+    def width(self, name: str) -> int:
+        """Gives the size of an input's last axis, which the graph fixes."""

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-FORMAT_VERSION = 8  # it is always written, and `migrate` lifts the others
+FORMAT_VERSION = 9  # it is always written, and `migrate` lifts the others
 MANIFEST = "manifest.json"
 HALF_KEY = 32  # hexadecimal digits: a ledger's key is two such halves
 GENERATION = "generation"  # the task of every generator; `TASKS` has those of the encoders

@@ -52,8 +52,8 @@ class Chain:
     def __init__(self, policy: Policy, runner: EncoderRunner, folder: Path = Path()) -> None:
         """`folder` holds the files of the student and the gate, if the policy has those."""
         self.stages, self.runner, self.rerun = policy.stages, runner, policy.rerun
-        self.student = policy.student and Student(folder, policy.student)
-        self.gate = policy.gate and Gatekeeper(folder, policy.gate)
+        self.student = Student(folder, policy.student) if policy.student else None
+        self.gate = Gatekeeper(folder, policy.gate) if policy.gate else None
         self.finest = _finest_stages(policy)
 
     def with_stages(self, stages: tuple[Stage, ...]) -> "Chain":

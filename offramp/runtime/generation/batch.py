@@ -67,7 +67,7 @@ class DecodingBatch:
     def step(self) -> list[Arrays]:
         """Reads the newcomers' prompts. If any text had begun before, it takes them all further.
 
-        Returns the outputs of each stage that ran, where tokens may exit.
+        Returns the outputs of each engine that ran, where tokens may exit.
         """
         places, self._unread = self._unread, []
         begun = len(self.sequences) > len(places)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from offramp.runtime.backends.engine import Array
-from offramp.runtime.encoder.exit_loop import leaves
+from offramp.runtime.encoder.exit_loop import NEVER, leaves
 from offramp.runtime.generation.runner import Arrays, Slots
 from offramp.runtime.generation.schema import DecodingPolicy, GeneratorInfo
 from offramp.runtime.generation.sequence import Choice
@@ -15,6 +15,12 @@ from offramp.runtime.generation.sequence import Choice
 class Passes:
     def __init__(self, info: GeneratorInfo, policy: DecodingPolicy, batch: Slots) -> None:
         self._info, self._policy, self._batch = info, policy, batch
+        # Where one graph takes the exits itself: their thresholds, by the names of its inputs.
+        self._joined = {
+            f"threshold_{stage.depth}": stage.threshold
+            for stage in policy.stages
+            if policy.joined and stage.threshold is not None
+        }
 
     def whole(
         self,
@@ -25,6 +31,11 @@ class Passes:
         first_stage: int = 0,
     ) -> Arrays:
         """The last layer's `token` and `score`, with no exit taken."""
+        if self._joined:
+            never = np.full(len(slots), NEVER)
+            return self._batch.run(
+                0, slots, ids, rules | dict.fromkeys(self._joined, never), prompt
+            )
         for index in range(first_stage, len(self._policy.stages)):
             outputs = self._batch.run(index, slots, ids, rules, prompt)
         return self._with_tokens(slots, outputs, rules)
@@ -32,10 +43,18 @@ class Passes:
     def exiting(
         self, slots: list[int], ids: list[list[int]], rules: Arrays, generated: Sequence[int]
     ) -> tuple[dict[int, Choice], list[Arrays]]:
-        """Gives one token for each slot, and what each stage gave for the rows that reached it.
+        """Gives one token for each slot, and what each engine gave for the rows that reached it.
 
         `generated` counts each slot's tokens so far.
         """
+        if self._joined:
+            limits = {
+                name: np.full(len(slots), self._threshold(threshold, generated))
+                for name, threshold in self._joined.items()
+            }
+            outputs = self._batch.run(0, slots, ids, rules | limits, False)
+            found = map(Choice, *(outputs[name].tolist() for name in ("token", "score", "depth")))
+            return dict(zip(slots, found, strict=True)), [outputs]
         policy, batch, choices, every = self._policy, self._batch, {}, []
         for index, stage in enumerate(policy.stages):
             every.append(outputs := batch.run(index, slots, ids, rules, False))

@@ -146,7 +146,7 @@ class DecodingPolicy(Document):
     encoder: FileName | None
     cross: FileName | None
     stages: tuple[Stage, ...] = Field(min_length=1)
-    vocabulary: FileName | None  # None where the only stage holds it
+    vocabulary: FileName | None  # None where one graph holds it and all the stages
     # Its graphs take rows at different positions, and several new tokens of a row.
     ragged: bool = optional(False)
     drafts: Drafts | None = optional(None)
@@ -154,7 +154,7 @@ class DecodingPolicy(Document):
     weights: FileName = optional(UNPRUNED)  # or the name of a pruned decoder
     most_rows: MostRows | None = optional(None)
     fp32_blocks: tuple[NonNegativeInt, ...] = optional(())  # of an encoder that is in 8 bits
-    # By a stage's depth: the graph that makes the features of the tokens that leave there.
+    # Of stages that are not joined, by depth: the graph for the features of a token that leaves.
     adapters: dict[int, FileName] = optional({})
 
     @model_validator(mode="after")
@@ -167,9 +167,14 @@ class DecodingPolicy(Document):
         return self
 
     @property
+    def joined(self) -> bool:
+        """Whether its exits lie within one graph, which all the stages name."""
+        return self.vocabulary is None and len(self.stages) > 1
+
+    @property
     def graphs(self) -> list[str]:
         names = [self.encoder, self.cross, *(s.graph for s in self.stages), self.vocabulary]
-        return [name for name in (*names, *self.adapters.values()) if name is not None]
+        return list(dict.fromkeys(filter(None, (*names, *self.adapters.values()))))
 
     @property
     def all_graphs(self) -> list[str]:

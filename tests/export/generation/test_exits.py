@@ -1,14 +1,12 @@
 """Which heads an export gives a generator, and what a check of each kind runs."""
 
 import numpy as np
-import onnx
 import pytest
 import torch
 
 import offramp
 from offramp.calibrate.plan import ORIGINAL
 from offramp.export.generation.forcing import forced, output_embedding, shared_features
-from offramp.runtime.backends.cpu import CpuEngine
 from offramp.runtime.encoder.exit_loop import NEVER
 from offramp.runtime.inputs.parsing import Text
 from tests import tiny, tiny_generators
@@ -42,7 +40,7 @@ def test_a_checkpoint_whose_layers_agree_exits_through_its_own_head(exported, be
 def test_the_own_head_reads_an_early_state_as_transformers_would(variant, exported, bench_of):
     made = exported(variant, heads="own", max_new_tokens=3)
     bench, (built, _) = bench_of(made.bundle), tiny_generators.load(made.checkpoint)
-    policy = bench.policy(ORIGINAL.with_exits({2: NEVER}, "classifier"))
+    policy = bench.policy(ORIGINAL.with_exits({2: NEVER}, "classifier"), ["classifier"])
     rows = (bench.prompter.encode(Text(text)) for text in TEXTS)
     row = next(x for x in rows if len(bench.load(policy).run([x], 1, 3)[0].tokens) == 3)
     steps = list(bench.load(policy).steps([row], 3))
@@ -51,25 +49,4 @@ def test_the_own_head_reads_an_early_state_as_transformers_would(variant, export
     ours = np.concatenate([step.outputs[0]["features"] for step in steps if step.outputs])
     weight, _ = output_embedding(built)
     wanted = shared_features(built, states[1]) @ weight.T
-    assert not policy.adapters
     assert (torch.tensor(ours) @ weight.T).allclose(wanted, atol=1e-3)
-
-
-@pytest.mark.parametrize("measure", ["classifier", "saturation"])
-def test_an_adapter_runs_only_for_tokens_that_leave(measure, translator, bench_of, monkeypatch):
-    bench, real, adapted = bench_of(translator.bundle), CpuEngine.run, []
-    rows = [bench.prompter.encode(Text(text)) for text in TEXTS]
-    never = bench.load(bench.policy(ORIGINAL.with_exits({1: NEVER}, measure)))
-    seen = [step.outputs[0][measure] for step in never.steps(rows, 12)]
-    policy = bench.policy(ORIGINAL.with_exits({1: np.median(np.concatenate(seen))}, measure))
-
-    def counted(engine, inputs):
-        if engine._graph.name == policy.adapters[1]:
-            adapted.append(len(inputs["hidden"]))
-        return real(engine, inputs)
-
-    monkeypatch.setattr(CpuEngine, "run", counted)
-    depths = np.concatenate([x.depths for x in bench.load(policy).run(rows, 4, 12)])
-    assert 0 < sum(adapted) == (depths == 1).sum() < len(depths)
-    stage = onnx.load(bench.bundle.folder / policy.stages[0].graph, load_external_data=False)
-    assert "features" not in [output.name for output in stage.graph.output]

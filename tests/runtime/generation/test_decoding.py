@@ -8,6 +8,7 @@ import torch
 import offramp
 from offramp.calibrate.plan import ORIGINAL, Plan
 from offramp.export.generation.forcing import decoder_layers, forced
+from offramp.graphs.builder import with_branches
 from offramp.graphs.spec import GeneratorSpec
 from offramp.runtime.bundle.files import open_bundle
 from offramp.runtime.encoder.exit_loop import NEVER
@@ -16,7 +17,7 @@ from offramp.runtime.generation.packed import kv_cache as cache
 from offramp.runtime.generation.packed import runner as packed
 from offramp.runtime.inputs.parsing import Text
 from tests import tiny, tiny_generators
-from tests.plans import plan_with
+from tests.plans import in_stages, median_confidence, plan_with
 
 TEXTS = ["kan", *tiny.texts(11, seed=5, longest=30)]
 FAMILIES = ["t5", "bart", "gpt2", "llama"]
@@ -74,7 +75,7 @@ def test_skipped_layers_get_keys_and_values_from_the_exit_state(
     bench, (built, _) = bench_of(export.bundle), tiny_generators.load(export.checkpoint)
     monkeypatch.setattr(passes, "leaves", lambda confidence, _: rng.random(len(confidence)) < 0.45)
     monkeypatch.setattr(cache, "SPARE_TOKENS", 1)
-    decoder = bench.load(bench.policy(ORIGINAL.with_exits(dict.fromkeys(exits, 0.5), "classifier")))
+    decoder = in_stages(bench, ORIGINAL.with_exits(dict.fromkeys(exits, 0.5), "classifier"))
     rows = encoded(bench)
     choices, states = [[] for _ in rows], [[] for _ in rows]
     for step in decoder.steps(rows, 30):
@@ -104,9 +105,7 @@ def test_skipped_layers_get_keys_and_values_from_the_exit_state(
 def test_each_row_of_a_batch_exits_as_it_would_alone(variant, measure, plain, bench_of):
     bench = bench_of(plain(variant).bundle)
     rows = encoded(bench)
-    never = bench.policy(ORIGINAL.with_exits(dict.fromkeys(EVERY_EXIT, NEVER), measure))
-    seen = [s.outputs[1][measure] for s in bench.load(never).steps(rows, 12) if s.outputs]
-    threshold = float(np.median(np.concatenate(seen))) + 1e-4
+    threshold = median_confidence(bench, rows, (1, 2), measure)
     plan = plan_with(screen=True).with_exits(dict.fromkeys(EVERY_EXIT, threshold), measure)
     decoder = bench.load(bench.policy(plan))
     alone, batched = ([(r.tokens, r.depths) for r in decoder.run(rows, n, 20)] for n in (1, 12))
@@ -118,14 +117,9 @@ def test_each_row_of_a_batch_exits_as_it_would_alone(variant, measure, plain, be
 def test_attention_gives_a_row_the_same_bits_beside_any_other(variant, plain, bench_of):
     """In 8 bits, a difference in the last bit grows until it changes a text."""
     bench = bench_of(plain(variant).bundle)
-    plan = Plan("int8-rows").with_exits(dict.fromkeys((1, 2), NEVER), "saturation")
-    rows, every = encoded(bench), bench.load(bench.policy(plan))
-    seen = [step.outputs[1]["saturation"] for step in every.steps(rows, 12) if step.outputs]
-    decoder = bench.load(
-        bench.policy(
-            plan.with_exits(dict.fromkeys((1, 2), np.median(np.concatenate(seen))), plan.measure)
-        )
-    )
+    rows, base = encoded(bench), Plan("int8-rows")
+    threshold = median_confidence(bench, rows, (1, 2), "saturation", base)
+    decoder = in_stages(bench, base.with_exits(dict.fromkeys((1, 2), threshold), "saturation"))
 
     def states(batch):
         found = [[] for _ in batch]
@@ -156,7 +150,7 @@ def test_a_decaying_threshold_opens_an_exit_later_in_the_text(plain, bench_of, m
     bench, asked = bench_of(plain("t5").bundle), []
     monkeypatch.setattr(passes, "leaves", lambda c, limit: asked.append(limit[0]) or c > NEVER)
     plan = ORIGINAL.with_exits({2: 0.5}, "classifier", decay=4.0)
-    list(bench.load(bench.policy(plan)).steps(encoded(bench), 7))
+    list(in_stages(bench, plan).steps(encoded(bench), 7))
     assert asked == pytest.approx(0.45 + 0.1 * np.exp(-4 * np.arange(7) / 12))
 
 
@@ -200,9 +194,10 @@ def test_weights_are_stored_once_and_outside_the_graphs(translator, plain):
     graphs = {
         name: onnx.load(bundle.folder / name, load_external_data=False).graph for name in names
     }
+    every = [each for graph in graphs.values() for each in with_branches(graph)]
     # So no graph nears protobuf's limit of 2 GB, whatever the model's size.
-    assert max(len(t.raw_data) for graph in graphs.values() for t in graph.initializer) <= 64
+    assert max(len(t.raw_data) for graph in every for t in graph.initializer) <= 64
     policy = bundle.target("cpu")[0]
     choosing = [name for name in policy.graphs if "token" in [o.name for o in graphs[name].output]]
     assert len(policy.stages) > 1
-    assert choosing == [policy.vocabulary]
+    assert choosing == [policy.stages[0].graph]

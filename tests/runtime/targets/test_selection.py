@@ -20,6 +20,7 @@ from offramp.profile.schema import Footprint
 from offramp.runtime.backends import cpu
 from offramp.runtime.backends.table import BACKENDS, CPU
 from offramp.runtime.bundle.files import open_bundle, read_manifest
+from offramp.runtime.bundle.schema import FORMAT_VERSION
 from offramp.runtime.cache import cache_folder
 from offramp.runtime.encoder.pipeline import EncoderPipeline
 from offramp.runtime.kinds import open_pipeline
@@ -310,6 +311,6 @@ def test_an_old_generator_gains_a_second_kind_and_with_it_format_5(tmp_path, on)
     ledger = bundle.read(bundle.manifest.ledger, Ledger)
     write_target(bundle, bundle.manifest.targets["cpu"].policy, new, ledger)
     assert offramp.load(root).certificate == new
-    assert read_manifest(root).format_version == 8
+    assert read_manifest(root).format_version == FORMAT_VERSION
     on("Zen")
     assert api.evaluate(root, tiny.texts(2)).tolerance == old.tolerance

@@ -16,7 +16,7 @@ from offramp.calibrate.encoder.curves import CurveFitter
 from offramp.cli.commands import cli
 from offramp.runtime.audit.monitor import Watch
 from offramp.runtime.bundle.files import open_bundle, read_manifest
-from offramp.runtime.bundle.schema import Terms
+from offramp.runtime.bundle.schema import FORMAT_VERSION, Terms
 from offramp.runtime.encoder.curves import confidences, log_odds
 from offramp.runtime.encoder.pipeline import task_of
 from offramp.runtime.targets.promises import as_strict
@@ -158,7 +158,7 @@ def test_a_target_with_other_thresholds_is_another_promise(decider):
 def test_a_bundle_of_the_first_format_takes_them(tmp_path, options):
     bundle = shutil.copytree(FORMATS / "1/bundle", tmp_path / "bundle")
     assert api.calibrate(bundle, FRESH[:300], tolerance=0.3, threads=1, **options).certified
-    assert read_manifest(bundle).format_version == 8
+    assert read_manifest(bundle).format_version == FORMAT_VERSION
 
 
 @pytest.mark.parametrize(

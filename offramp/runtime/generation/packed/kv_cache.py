@@ -75,11 +75,10 @@ class Cache:
         else:
             inputs["skipped"] = inputs["hidden"][:0]
         window = range(slots[0], slots[-1] + 1) if prompt else range(end)
-        within, least = tuple(slot - window.start for slot in slots), 2 if prompt else self._least
-        inputs |= _slot_layout(len(window), within, waiting, tuple(sizes), least, prompt)
+        widest = self._lay_out(inputs, window, slots, waiting, tuple(sizes), prompt)
         # The kernel wants room for the widest chunk after every slot's tokens.
         longest = max(held[slot] for slot in window)
-        self.reserve(end, longest + inputs["layout"].shape[1] + 1, longest)
+        self.reserve(end, longest + widest + 1, longest)
         self._bind(window)
         for slot, count, size in zip(slots, waiting, sizes, strict=True):
             held[slot] += count + size
@@ -101,6 +100,20 @@ class Cache:
         self.held[slot] = stop = start + contents.shape[2]
         self.buffers.array[:, slot, :, start:stop] = contents
 
+    def _lay_out(
+        self,
+        inputs: Arrays,
+        window: range,
+        slots: Sequence[int],
+        waiting: tuple[int, ...],
+        sizes: tuple[int, ...],
+        prompt: bool,
+    ) -> int:
+        """Adds the inputs that seat the tokens, and returns the width of a slot's chunk."""
+        least = 2 if prompt else self._least
+        inputs |= _slot_layout(window, tuple(slots), waiting, sizes, least, prompt)
+        return int(inputs["layout"].shape[1])
+
     def _bind(self, window: range) -> None:
         sources = self._sources
         # An array that is replaced has another shape.
@@ -112,23 +125,81 @@ class Cache:
             self._binding.keep(buffers | (sources.window(0, places) if sources else {}))
 
 
+class JoinedCache(Cache):
+    """All layers, for a graph that takes its exits itself. `held` counts skipped tokens too."""
+
+    def __init__(
+        self,
+        engine: BindableEngine,
+        info: GeneratorInfo,
+        policy: DecodingPolicy,
+        sources: Buffers | None,
+    ) -> None:
+        super().__init__(engine, range(1, info.num_layers + 1), info, policy, sources)
+        # By an exit's depth and then by slot: the states that the stage after it has not seen.
+        self._unseen = {x.depth: defaultdict[int, list[Array]](list) for x in policy.stages[:-1]}
+        stems = "skipped", "layout", "counts", "picks"
+        self._names = [[f"{stem}_{depth}" for stem in stems] for depth in self._unseen]
+        self._none = np.zeros((0, engine.width(self._names[0][0])), np.float32)
+
+    def run(
+        self, slots: Sequence[int], sizes: Sequence[int], inputs: Arrays, end: int, prompt: bool
+    ) -> Arrays:
+        outputs = super().run(slots, sizes, inputs, end, prompt)
+        deepest = max(outputs["depth"].tolist())
+        for depth, unseen in self._unseen.items():
+            for line, slot in enumerate(slots):
+                if depth < deepest:
+                    unseen[slot].clear()
+                else:
+                    unseen[slot].append(outputs["hidden"][line])
+        return outputs if not prompt else {name: outputs[name] for name in ("token", "score")}
+
+    def clear(self, slot: int) -> None:
+        super().clear(slot)
+        for unseen in self._unseen.values():
+            unseen[slot].clear()
+
+    def _lay_out(
+        self,
+        inputs: Arrays,
+        window: range,
+        slots: Sequence[int],
+        waiting: tuple[int, ...],
+        sizes: tuple[int, ...],
+        prompt: bool,
+    ) -> int:
+        widest = super()._lay_out(inputs, window, slots, waiting, sizes, prompt)
+        for (skipped, *names), unseen in zip(self._names, self._unseen.values(), strict=True):
+            waiting = tuple([len(unseen[slot]) for slot in slots])
+            states = [state for slot in slots for state in unseen[slot]]
+            inputs[skipped] = np.array(states) if states else self._none
+            # What a slot has waiting depends on the other rows, and attention rounds a lone token
+            # differently. So a spare one follows each slot's, and is overwritten later.
+            own = _slot_layout(window, tuple(slots), waiting, sizes, 2, prompt, spare=1)
+            inputs.update(zip(names, own.values(), strict=False))
+            widest = max(widest, own["layout"].shape[1])
+        return widest
+
+
 @lru_cache(maxsize=256)
 def _slot_layout(
-    total: int,
+    window: range,
     slots: tuple[int, ...],
     waiting: tuple[int, ...],
     sizes: tuple[int, ...],
     least: int,
     prompt: bool,
+    spare: int = 0,
 ) -> Arrays:
     """Maps the packed tokens (all skipped ones, then all new ones) to the slots, and back."""
-    chunk = max(least, *map(sum, zip(waiting, sizes, strict=True)))
-    layout, counts = np.zeros((total, chunk), np.int64), np.zeros(total, np.int32)
+    chunk = max(least, spare + max(map(sum, zip(waiting, sizes, strict=True))))
+    layout, counts = np.zeros((len(window), chunk), np.int64), np.zeros(len(window), np.int32)
     picks: list[int] = []
     old, new = 0, sum(waiting)
-    for slot, count, size in zip(slots, waiting, sizes, strict=True):
+    for slot, count, size in zip(map(window.index, slots), waiting, sizes, strict=True):
         layout[slot, : count + size] = [*range(old, old + count), *range(new, new + size)]
-        counts[slot] = count + size
+        counts[slot] = count + size + spare
         picks += range(slot * chunk + count, slot * chunk + count + size)
         old, new = old + count, new + size
     scored = np.cumsum(sizes) - 1 if prompt else np.arange(len(picks))

@@ -8,7 +8,7 @@ import numpy as np
 
 from offramp.runtime.backends.engine import Array, BindableEngine
 from offramp.runtime.encoder.packed import by_length
-from offramp.runtime.generation.packed.kv_cache import Cache
+from offramp.runtime.generation.packed.kv_cache import Cache, JoinedCache
 from offramp.runtime.generation.packed.sources import Sources
 from offramp.runtime.generation.rules import RuleEncoder, masks
 from offramp.runtime.generation.runner import Arrays, DecoderRunner
@@ -53,10 +53,14 @@ class PackedSlots:
             self._sources = Sources(info, policy, engines[policy.encoder], engines[policy.cross])
         spans = pairwise([1, *(stage.depth + 1 for stage in policy.stages)])
         sources = self._sources.buffers if self._sources else None
-        self._caches = [
-            Cache(engines[stage.graph], range(*span), info, policy, sources)
-            for stage, span in zip(policy.stages, spans, strict=True)
-        ]
+        self._caches: list[Cache]
+        if policy.joined:
+            self._caches = [JoinedCache(engines[policy.stages[0].graph], info, policy, sources)]
+        else:
+            self._caches = [
+                Cache(engines[stage.graph], range(*span), info, policy, sources)
+                for stage, span in zip(policy.stages, spans, strict=True)
+            ]
         self._owner, self._beams = owner, policy.beams
         self._vocabulary = engines.get(policy.vocabulary or "")
         self._adapters = [engines.get(policy.adapters.get(x.depth, "")) for x in policy.stages]

@@ -19,7 +19,7 @@ from offramp.runtime.encoder.exit_loop import NEVER
 from offramp.runtime.generation import passes
 from offramp.runtime.inputs.parsing import Text
 from tests import tiny, tiny_generators
-from tests.plans import plan_with
+from tests.plans import in_stages, median_confidence, plan_with
 from tests.runtime.backends.gpu.conftest import on_one_host
 from tests.runtime.backends.gpu.host import host
 
@@ -73,7 +73,7 @@ def test_skipped_layers_are_filled_as_on_the_cpu(
         rows = sorted(encoded(bench), key=lambda row: -len(row.ids))[
             :count
         ]  # the same slots on both
-        return bench.load(bench.policy(plan)).run(rows, count, 60)
+        return in_stages(bench, plan).run(rows, count, 60)
 
     benches = benches_of(plain(variant))
     for count in (1, 2, 11):
@@ -87,9 +87,8 @@ def test_skipped_layers_are_filled_as_on_the_cpu(
 def test_tokens_leave_as_on_the_cpu_at_any_batch_size(variant, measure, plain, benches_of):
     bench, cpu = benches_of(plain(variant))
     rows = encoded(bench)
-    never = cpu.load(cpu.policy(ORIGINAL.with_exits(dict.fromkeys((1, 3), NEVER), measure)))
-    seen = np.concatenate([s.outputs[1][measure] for s in never.steps(rows, 12) if s.outputs])
-    plan = ORIGINAL.with_exits(dict.fromkeys((1, 3), float(np.median(seen)) + 1e-4), measure)
+    threshold = median_confidence(cpu, rows, (1, 3), measure)
+    plan = ORIGINAL.with_exits(dict.fromkeys((1, 3), threshold), measure)
     expected = cpu.load(cpu.policy(plan)).run(rows, 12, 12)
     assert len({depth for row in expected for depth in row.depths}) > 1
     decoder = bench.load(bench.policy(plan))
