@@ -41,7 +41,7 @@ PROMISES = (("textual", 0.1), ("textual", 0.25), ("risk", 0.02), ("risk", 0.05))
 HARMS = (0.05, 0.12, 0.25, 0.5, 0.9, 1.5, 2.5, 4)  # of a path's steps, as `replay` counts them
 ALWAYS = -1.0  # below every classifier's confidence
 BASE = Plan("int8").using(Screened())
-TUNE_ROWS, TIMED_TOKENS = 100, 800
+TUNE_ROWS, TIMED_TOKENS = 100, 2_000
 
 Paths = dict[str, list[Plan]]  # by name, the safest plan first
 
