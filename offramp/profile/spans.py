@@ -1,6 +1,6 @@
 """Records when each part of the runtime starts and ends, from outside it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from copy import copy
 from itertools import groupby
@@ -61,9 +61,8 @@ class Recorder:
             found[span.name] += span.length
         return found
 
-    def means(self) -> dict[str, float]:
-        counts = Counter(span.name for span in self.spans)
-        return {name: seconds / counts[name] for name, seconds in self.totals().items()}
+    def typical(self, average: Callable[[list[float]], float]) -> dict[str, float]:
+        return {x: average([y.length for y in self.spans if y.name == x]) for x in self.totals()}
 
 
 class Patched:

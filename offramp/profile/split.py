@@ -1,6 +1,7 @@
 """Splits a served row's time into tokenization, each layer, each head and Python."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,9 @@ def split(
     recorder = systems.recorder(served, systems.served)
     totals, weights = _record(recorder, calls), _weights(systems, threads, calls)
     if getattr(systems.served, "joined", False):
-        weights |= {x: weights[x] * n for x, n in _runs(systems.served, served, calls).items()}
+        steps = _weights(systems, threads, calls, median)  # no exit spares a prompt's pass
+        for part, runs in _runs(systems.served, served, calls).items():
+            weights[part] = max(weights[part] - steps[part] * (1 - runs), LEAST)
     python = 2 * totals[CALL] - sum(totals.values())
     seconds = {name: totals[name] for name in (TOKENIZATION, STUDENT, SOURCE) if name in totals}
     for name, parts in parts_of(systems.served).items():
@@ -48,7 +51,9 @@ def split(
     return {n: 1000 * s / rows for n, s in (seconds | {"Python": python}).items()}, recorder.spans
 
 
-def _weights(systems: Systems, threads: int, calls: Calls) -> dict[str, float]:
+def _weights(
+    systems: Systems, threads: int, calls: Calls, average: Callable[[list[float]], float] = fmean
+) -> dict[str, float]:
     """A head weighs what it adds to its layer."""
     heads = tuple(stage.depth for stage in systems.served.stages[:-1])  # one may only draft
     calls = calls[: max(1, systems.weighed_rows // len(calls[0]))]
@@ -63,8 +68,8 @@ def _weights(systems: Systems, threads: int, calls: Calls) -> dict[str, float]:
         for call in calls:
             for recorder in recorders:
                 _record(recorder, [call])
-        # Means, since a fine-tuned decoder writes other texts than the one with no exits.
-        rounds.append(recorders[-1].means() | recorders[0].means())
+        # Averages, since a fine-tuned decoder writes other texts than the one with no exits.
+        rounds.append(recorders[-1].typical(average) | recorders[0].typical(average))
     weights = {name: float(np.median([each[name] for each in rounds])) for name in rounds[0]}
     for depth in heads:
         added = weights[f"layer {depth}, head {depth}"] - weights[f"layer {depth}"]

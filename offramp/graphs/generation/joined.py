@@ -11,7 +11,7 @@ from offramp.graphs.builder import Shape
 from offramp.graphs.generation.packed import PackedGenerator, Seats
 from offramp.graphs.spec import Weight
 
-BY_ROW = ("token", "score", "depth", "bans", "penalty")
+BY_ROW = ("token", "score", "depth", "confidence", "bans", "penalty")
 
 
 class JoinedGenerator(PackedGenerator):
@@ -72,25 +72,31 @@ class JoinedGenerator(PackedGenerator):
             return super().newest(x, width)
         return self._of_these_rows(super().newest(self._among_all(x), width))
 
-    def exit(
-        self, x: str, confidence: str, depths: tuple[int, int], later: Callable[[str], None]
-    ) -> None:
-        """Tokens leave at the first of `depths`, or take their states `x` to the `later` stage."""
-        depth = depths[0]
+    def exit(self, confidence: str, depth: int, next_depth: int) -> None:
+        """Sets each row's `depth`. Its `confidence` is an output for the canaries to read."""
         threshold = self._of_these_rows(self.input(f"threshold_{depth}", "float64", ["rows"]))
         leaves = self.op("Greater", self.cast(confidence, "float64"), threshold)
-        self.output(
-            "depth", self.op("Where", leaves, *map(self.constant, depths)), ["rows"], "int64"
+        reached = self.op("Where", leaves, self.constant(depth), self.constant(next_depth))
+        self.output("depth", reached, ["rows"], "int64")
+        self.output("confidence", confidence, ["rows"])
+
+    def if_any_stays(self, done: int, stage: Callable[[str], None]) -> None:
+        """Has `stage` take the states of the tokens that pass the exit after `done` layers.
+
+        One `If` follows another, since ONNX Runtime 1.32 does not pack a weight that a branch
+        reads from two levels up. The screen would take ten times as long there.
+        """
+        before, changed = dict(self.results), list[str]()
+        stays, every = (
+            self.op("Greater", before["depth"], self.constant(done)),
+            before["next_hidden"],
         )
-        stays, before = self.op("Not", leaves), dict(self.results)
-        outer, changed = (self._done, self._rows, self._tokens), list[str]()
 
         def going_on() -> Iterable[str]:
-            tokens = stays if self.steps_only else self._for_each_token(stays, x)
-            self._rows, self._tokens = self._kept(outer[1], stays), self._kept(outer[2], tokens)
-            own = self.op("Compress", x, tokens, axis=0)
-            self._done, self._entering = depth, (before["next_hidden"], own)
-            later(own)
+            tokens = stays if self.steps_only else self._for_each_token(stays, every)
+            self._done, self._rows, self._tokens = done, self.indices(stays), self.indices(tokens)
+            self._entering = every, self.op("GatherND", every, self._tokens)
+            stage(self._entering[1])
             changed.extend(x for x in self._declared if self.results[x] != before.get(x))
             return [self.results[name] for name in changed]
 
@@ -98,8 +104,10 @@ class JoinedGenerator(PackedGenerator):
             return [before.get(name, name.removeprefix("next_")) for name in changed]
 
         found = self.either(self.op("ReduceMax", stays, keepdims=0), going_on, as_they_were)
-        self.results = before | dict(zip(changed, found, strict=True))
-        self._done, self._rows, self._tokens = outer
+        self.results, self._done = before | dict(zip(changed, found, strict=True)), 0
+
+    def indices(self, marks: str) -> str:
+        return self.op("Transpose", self.op("NonZero", marks))
 
     def serialize(self) -> bytes:
         for name, (shape, dtype) in self._declared.items():
@@ -117,11 +125,6 @@ class JoinedGenerator(PackedGenerator):
         """Gives the states of all new tokens, with `x` for those that are still here."""
         every, own = self._entering
         return every if x == own else self.op("ScatterND", every, self._tokens, x)
-
-    def _kept(self, indices: str, marks: str) -> str:
-        if indices:
-            return self.op("Compress", indices, marks, axis=0)
-        return self.op("Transpose", self.op("NonZero", marks))
 
     def _for_each_token(self, stays: str, x: str) -> str:
         """A row has several new tokens only in a prompt, and none of those leaves."""

@@ -79,16 +79,17 @@ def joined_graph(
         if head:
             read = partial(_confidence, g, measure, previous, x, head, width)
             sure = g.results[measure] if measure == "softmax" else read()
-            g.exit(x, sure, (depth, after[depth]), partial(stage, depth))
+            g.exit(sure, depth, after[depth])
 
     stage(0)
+    for depth in sorted(heads):
+        g.if_any_stays(depth, partial(stage, depth))
     if measure != "softmax":
         states = g.newest(g.results["next_hidden"], width)
         features = g.norm(states, stack.final_norm)
         for depth, head in heads.items():
             if head.features:  # an adapter, which runs for those that left there
-                left = g.op("NonZero", g.op("Equal", g.results["depth"], g.constant(depth)))
-                left = g.op("Transpose", left)
+                left = g.indices(g.op("Equal", g.results["depth"], g.constant(depth)))
                 adapted = _features(g, g.op("GatherND", states, left), stack, head)
                 features = g.op("ScatterND", features, left, adapted)
         g.choose(features, spec, how, gap=False)

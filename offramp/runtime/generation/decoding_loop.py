@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from offramp.runtime.backends.engine import Progress
-from offramp.runtime.encoder.exit_loop import NEVER
+from offramp.runtime.encoder.exit_loop import ALWAYS, NEVER
 from offramp.runtime.generation.batch import DecodingBatch
 from offramp.runtime.generation.beams import BeamBatch
 from offramp.runtime.generation.drafts import DraftingBatch
@@ -31,11 +31,13 @@ class Decoder:
     def __init__(self, info: GeneratorInfo, policy: DecodingPolicy, runner: DecoderRunner) -> None:
         self.info, self.policy, self.runner = info, policy, runner
 
-    def without_exits(self) -> "Decoder":
-        """The same engines. Every head is still read, and no token leaves by one."""
+    def at_depth(self, depth: int) -> "Decoder":
+        """The same engines. Every token leaves at that depth, and the heads up to it are read."""
         stages = tuple(
-            stage if stage.threshold is None else stage.model_copy(update={"threshold": NEVER})
-            for stage in self.policy.stages
+            x.model_copy(update={"threshold": ALWAYS if x.depth == depth else NEVER})
+            if x.threshold is not None
+            else x
+            for x in self.policy.stages
         )
         policy = self.policy.model_copy(update={"stages": stages, "decay": None})
         return Decoder(self.info, policy, self.runner)

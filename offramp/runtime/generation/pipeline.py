@@ -122,18 +122,21 @@ class DecoderPipeline(Pipeline):
         return TextStream(filter(None, self.prompter.pieces(tokens())), lambda: result)
 
     def probe(self, rows: Sequence[Text], least_rows: int) -> list[list[float]]:
-        """The first tokens' scores and confidences, with no exit taken."""
-        names = ["score", self.decoder.policy.measure]
-        max_new_tokens = min(PROBED_TOKENS, self.info.max_new_tokens)
-        found, decoder = [], self.decoder.without_exits()
-        for row in rows:
-            numbers = []
-            for step in decoder.steps([self.prompter.encode(row)], max_new_tokens, least_rows):
-                exits = step.outputs[:-1]
-                numbers += [step.choices[0].score]
-                numbers += [float(o[n][0]) for o in exits for n in names if n in o]
-                numbers += [float(o["features"].mean()) for o in exits if "features" in o]
-            found.append(numbers)
+        """The first tokens' scores and confidences, with no exit taken.
+
+        A joined graph shows only the exit that a token takes, so there each is taken in turn too.
+        """
+        policy, most = self.decoder.policy, min(PROBED_TOKENS, self.info.max_new_tokens)
+        names = ["confidence"] if policy.joined else ["score", policy.measure]
+        found: list[list[float]] = [[] for _ in rows]
+        for stage in policy.stages if policy.joined else policy.stages[-1:]:
+            decoder = self.decoder.at_depth(stage.depth)
+            for numbers, row in zip(found, rows, strict=True):
+                for step in decoder.steps([self.prompter.encode(row)], most, least_rows):
+                    exits = step.outputs if policy.joined else step.outputs[:-1]
+                    numbers += [step.choices[0].score]
+                    numbers += [float(o[n][0]) for o in exits for n in names if n in o]
+                    numbers += [float(o["features"].mean()) for o in exits if "features" in o]
         return found
 
     def meaning(self) -> dict[str, Any]:

@@ -78,6 +78,52 @@ def test_a_row_has_the_same_bits_beside_any_other(variant, plain, bench_of):
     assert any(states(rows))
 
 
+@pytest.mark.parametrize("variant", ["t5", "llama"])
+def test_a_row_that_is_not_finite_fails_alone(variant, plain, bench_of, monkeypatch):
+    bench = bench_of(plain(variant).bundle)
+    decoder = bench.load(bench.policy(ORIGINAL.with_exits({1: NEVER}, "classifier")))
+    rows = [x for x in encoded(bench) if len(decoder.run([x], 1, 6)[0].tokens) == 6][:4]
+    run, wanted = kv_cache.JoinedCache.run, decoder.run(rows, 4, 6)
+
+    def spoiled(cache, slots, *others):
+        cache.buffers.array[:2, 0] = np.nan  # the first layer's keys and values of the first slot
+        if sources := cache._sources:
+            sources.array[:2, 0] = np.nan
+        return run(cache, slots, *others)
+
+    monkeypatch.setattr(kv_cache.JoinedCache, "run", spoiled)
+    found = decoder.run(rows, 4, 6)
+    assert sum(row.failed for row in found) == 1
+    assert all(a.failed or a.tokens == b.tokens for a, b in zip(found, wanted, strict=True))
+
+
+def test_the_vocabulary_is_packed_for_every_exit(plain, bench_of):
+    """Where it is not, its kernel is a slow one whose scores depend on the batch."""
+    bench = bench_of(plain("t5").bundle)
+    plan = ORIGINAL.with_exits(dict.fromkeys((1, 2, 3), NEVER), "softmax")
+    decoder, rows = bench.load(bench.policy(plan)), encoded(bench)
+    assert decoder.run(rows, 1, 12) == decoder.run(rows, 5, 12)
+
+
+@pytest.mark.parametrize("part", ["features", "verdict"])
+@pytest.mark.parametrize("variant", ["t5", "llama"])
+def test_the_canaries_see_each_adapter_and_classifier(variant, part, plain, bench_of):
+    bench = bench_of(plain(variant).bundle)
+    plan, heads = ORIGINAL.with_exits({1: 0.5, 2: 0.5}, "classifier"), bench.heads["fp32"]
+
+    def probed():
+        return np.concatenate(
+            bench.pipeline(bench.policy(plan)).probe(list(map(Text, TEXTS[:5])), 1)
+        )
+
+    before = probed()
+    for depth in (1, 2):
+        own = heads[depth]
+        heads[depth] = own.model_copy(update={part: getattr(heads[3], part)})
+        assert probed() != pytest.approx(before, abs=1e-3)
+        heads[depth] = own
+
+
 def test_a_text_can_fill_every_position(exported, bench_of):
     """The spare token after the last one needs a position too."""
     endless = {"max_position_embeddings": 32, "generation": {"min_new_tokens": 12}}

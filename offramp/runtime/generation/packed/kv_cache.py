@@ -200,6 +200,8 @@ def _slot_layout(
     for slot, count, size in zip(map(window.index, slots), waiting, sizes, strict=True):
         layout[slot, : count + size] = [*range(old, old + count), *range(new, new + size)]
         counts[slot] = count + size + spare
+        # Never another row's token: were that one not finite, its weight of 0 would not hide it.
+        layout[slot, count + size : counts[slot]] = new + size - 1
         picks += range(slot * chunk + count, slot * chunk + count + size)
         old, new = old + count, new + size
     scored = np.cumsum(sizes) - 1 if prompt else np.arange(len(picks))
