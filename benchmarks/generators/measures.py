@@ -18,6 +18,7 @@ from generators.scratch import workbench
 
 from offramp.calibrate.generation import replay
 from offramp.calibrate.generation.levers.screen import Screened
+from offramp.calibrate.generation.levers.static_exit import StaticExit
 from offramp.calibrate.generation.losses import TextJudge, texts_of
 from offramp.calibrate.generation.quality import quality
 from offramp.calibrate.generation.timing import Stopwatch
@@ -39,7 +40,6 @@ from offramp.runtime.losses.distances import DISTANCES
 
 PROMISES = (("textual", 0.1), ("textual", 0.25), ("risk", 0.02), ("risk", 0.05))
 HARMS = (0.05, 0.12, 0.25, 0.5, 0.9, 1.5, 2.5, 4)  # of a path's steps, as `replay` counts them
-ALWAYS = -1.0  # below every classifier's confidence
 BASE = Plan("int8").using(Screened())
 TUNE_ROWS, TIMED_TOKENS = 100, 2_000
 
@@ -75,7 +75,7 @@ def paths_from(bench: GeneratorWorkbench, rows: Sequence[Tokens]) -> Paths:
         best = replay.frontier(replay.options(trace, BASE, measure, [None, 4], costs, bench.info))
         steps = ([x.plan for x in best if x.harm <= harm][-1:] for harm in HARMS)
         paths[measure] = list(dict.fromkeys(plan for step in steps for plan in step))
-    return paths | {"static": [BASE.with_exits({d: ALWAYS}, "classifier") for d in depths[::-1]]}
+    return paths | {"static": [BASE.using(StaticExit(depth)) for depth in depths[::-1]]}
 
 
 def judge(bench: GeneratorWorkbench, rows: Sequence[Row]) -> Callable[[str, Plan], Array]:

@@ -115,7 +115,7 @@ class TextComparison(Comparison):
         info, (ours, theirs), wanted = self._bundle.info, self._decoded, self._references
         scores = [quality([side[i] for i in wanted], [*wanted.values()]) for side in self._texts]
         sources, lengths = np.array(self._sources), np.array([len(row.tokens) for row in theirs])
-        run = [np.r_[x.depths, np.full(x.drafted - x.accepted, info.num_layers)] for x in ours]
+        run = [np.r_[x.depths, np.full(x.drafted - x.accepted, self._policy.depth)] for x in ours]
         with self._bundle.using_specs():
             served = served_generator_flops(self._specs[0], self._policy, self._heads, sources, run)
             original = generator_flops(self._specs[1], sources, lengths, info.num_beams)

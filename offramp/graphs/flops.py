@@ -103,12 +103,13 @@ def served_generator_flops(
     choice = size * width
     if policy.screen and spec.screen:
         choice = weights_in(spec.screen) + spec.screen.candidates * width
-    flat = np.concatenate(depths)
+    flat, spec = np.concatenate(depths), spec.up_to(policy.depth)
     total = _decoding(spec, sources, depths, policy.beams) + choice * len(flat) * policy.beams
     for stage in policy.stages[:-1]:
         head, reached = heads[stage.depth], np.count_nonzero(flat >= stage.depth)
         left, adapter = np.count_nonzero(flat == stage.depth), weights_in((head.up, head.features))
-        total += adapter * (left if stage.depth in policy.adapters else reached)
+        lazy = policy.measure != "softmax" if policy.joined else stage.depth in policy.adapters
+        total += adapter * (left if lazy else reached)
         if policy.measure == "classifier":
             total += reached * weights_in((head.judge, head.verdict))
         if policy.measure == "softmax":

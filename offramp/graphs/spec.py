@@ -316,6 +316,11 @@ class GeneratorSpec(Document):
     vocabulary: Vocabulary
     screen: Screen | None = None
 
+    def up_to(self, depth: int | None) -> "GeneratorSpec":
+        """The same model without the decoder's layers after that one."""
+        decoder = self.decoder.model_copy(update={"layers": self.decoder.layers[:depth]})
+        return self.model_copy(update={"decoder": decoder})
+
 
 class TokenExit(Document):
     """A generator's exit classifier and adapter. docs/generation.md gives the formulas."""

@@ -11,12 +11,14 @@ from offramp.calibrate.generation.levers.drafts import Copying
 from offramp.calibrate.generation.levers.fp32_blocks import Fp32Blocks
 from offramp.calibrate.generation.levers.precision import EncoderPrecision, in_precisions
 from offramp.calibrate.generation.levers.screen import Screened
+from offramp.calibrate.generation.levers.static_exit import StaticExit
 from offramp.calibrate.generation.losses import certified_distance
 from offramp.calibrate.generation.trials import GeneratorTrials
 from offramp.calibrate.generation.workbench import GeneratorWorkbench
 from offramp.calibrate.plan import Plan
 from offramp.calibrate.settings import Settings
 from offramp.data.rows import Row
+from offramp.profile.schema import EXITS_ALONE
 from offramp.profile.spans import SOURCE, TOKENIZATION, VOCABULARY, Patched, Recorder
 from offramp.profile.systems import Systems
 from offramp.profile.tolerance_curve import MOST_SHOWN, Outlook, Shown, estimated
@@ -40,6 +42,12 @@ class GeneratorSystems(Systems):
         dropped = (EncoderPrecision, Fp32Blocks, *[Screened] * (precision == "fp32"))
         plan = Plan().using(*(each for each in self.base.settings if not isinstance(each, dropped)))
         return in_precisions(plan, precision, precision if self.served.encoder else "fp32")
+
+    def by_lever(self) -> dict[str, Any]:
+        static = StaticExit.of(self.served, self.bench.reference)
+        if not (static and self.served.drafts):
+            return {}
+        return {EXITS_ALONE: self.policy(self.base.using(static))}
 
     def watch(self, recorder: Recorder, pipeline: Any) -> None:
         runner, prompter = pipeline.decoder.runner, pipeline.prompter

@@ -161,7 +161,7 @@ def _race(
             timings = {name: each.timing(size) for name, each in samples[-1].items()}
             served = timings.get(EXITS_ALONE, timings[SERVED])  # the other tiers are not theirs
             rival = timings[systems.without_exits]
-            gain = served.rows_per_second / rival.rows_per_second if certificate.exits else None
+            gain = served.rows_per_second / rival.rows_per_second if systems.has_exits else None
             parts, spans = split(systems, pipelines[SERVED], threads, calls)
             tracks[f"batch {size}, {threads} threads"] = spans
             runs.append(

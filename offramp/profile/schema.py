@@ -8,7 +8,7 @@ import numpy as np
 from offramp.runtime.bundle.schema import Document
 
 SERVED = "served"
-EXITS_ALONE = "served, exits alone"  # with no student, rerun or gate
+EXITS_ALONE = "served, exits alone"  # with no student, rerun, gate or drafts
 ORIGINAL = "fp32, with no screen"
 
 

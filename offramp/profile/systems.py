@@ -41,6 +41,11 @@ class Systems(ABC):
         )
         self.without_exits = unsplit(self.certificate.precision)  # it has the levers before exits
 
+    @property
+    def has_exits(self) -> bool:
+        static = self.served.stages[-1].depth < self.bundle.info.num_layers
+        return bool(self.certificate.exits or static)
+
     def policies(self) -> dict[str, Any]:
         found = {SERVED: self.served}
         for precision in self.precisions:

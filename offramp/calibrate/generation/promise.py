@@ -35,7 +35,7 @@ def notes(
 ) -> tuple[str, ...]:
     found, info, plan = [], bench.info, served.plan
     could_exit = bench.is_greedy(plan) and "exits" not in bench.settings.without
-    if plan != ORIGINAL and not plan.exits and could_exit:
+    if plan != ORIGINAL and not (plan.exits or plan.value("layers", 0)) and could_exit:
         why = "none saves time at a loss that the calibration rows could certify"
         why = "none that saves time passed the test" if served.exits_tried else why
         why = why if bench.heads["fp32"] else NO_HEADS

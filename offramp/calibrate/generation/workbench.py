@@ -67,7 +67,7 @@ class GeneratorWorkbench:
         search = info.beams and info.beams.model_copy(update={"num_beams": policy.beams})
         how = Choosing(info.rules, policy.screen, search if policy.beams > 1 else None)
         heads = {depth: self.heads[stored(precision)][depth] for depth in plan.depths}
-        cuts, whole = range(1, info.num_layers) if layered else plan.depths, None
+        cuts, whole = range(1, policy.depth) if layered else plan.depths, None
         fields = self._source_graphs(plan, policy.encoder_precision)
         if cuts or layered:
             fields |= {"measure": plan.measure, "decay": plan.decay}
@@ -79,9 +79,9 @@ class GeneratorWorkbench:
             graph = graphs.vocabulary_graph(spec, how, plan.measure == "softmax")
             fields["vocabulary"] = self._put("vocabulary", graph)
         stages, wanted = [], {plan.measure or "", *measures}
-        for done, depth in pairwise([0, *cuts, info.num_layers]):
+        for done, depth in pairwise([0, *cuts, policy.depth]):
             graph = whole or graphs.stage_graph(spec, done, depth, heads.get(depth), wanted)
-            first, last = (1, info.num_layers) if whole else (done + 1, depth)
+            first, last = (1, policy.depth) if whole else (done + 1, depth)
             file = self._put(f"stage_{first:02}-{last:02}.{precision}", graph)
             stages.append(Stage(graph=file, depth=depth, threshold=plan.thresholds.get(depth)))
         return policy.model_copy(update=fields | {"stages": tuple(stages)})
@@ -108,7 +108,9 @@ class GeneratorWorkbench:
     def _spec(self, plan: Plan, precision: str) -> GeneratorSpec:
         """In a bundle that has a second decoder, the heads were trained on that one."""
         tuned = self.info.finetuned and bool(plan.exits)
-        return self.specs["finetuned." * tuned + stored(precision)]
+        return self.specs["finetuned." * tuned + stored(precision)].up_to(
+            plan.value("layers", None)
+        )
 
     def _put(self, stem: str, graph: bytes) -> str:
         return store.put(self.bundle.folder, f"{stem}.*.onnx", graph)

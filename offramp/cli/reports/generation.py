@@ -41,6 +41,8 @@ def serves(bundle: GeneratorBundle, backend: str) -> str:
             f"{exits_after(certificate.exits)} "
             f"({policy.measure} above {policy.stages[0].threshold:g}{decay})"
         ]
+    elif policy.depth < bundle.info.num_layers:
+        parts += [f"every token leaves after layer {policy.depth}"]
     else:
         parts += ["no exits"]
     return ", ".join(parts)

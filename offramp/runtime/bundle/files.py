@@ -116,7 +116,8 @@ class Files(Generic[M, P, C]):
         layers: int = self.info.num_layers
         depths = [0, *(stage.depth for stage in policy.stages)]
         exits = [stage.threshold is not None for stage in policy.stages]
-        if depths != sorted(set(depths)) or depths[-1] != layers:
+        static = isinstance(policy, DecodingPolicy) and len(exits) == 1 and depths[-1] < layers
+        if depths != sorted(set(depths)) or not (static or depths[-1] == layers):
             raise _damaged(self.path(name), "its stages do not run the model's layers in order")
         if not all(exits[:-1]) or exits[-1]:
             raise _damaged(self.path(name), "every stage but the last must have a threshold")

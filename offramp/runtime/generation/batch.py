@@ -95,7 +95,7 @@ class DecodingBatch:
 
     def _begin(self, place: int, first: Arrays) -> None:
         """A prompt runs every layer, and so the token that follows it comes from the last."""
-        self._add(self.sequences[place], *choices_of(first, self._info.num_layers))
+        self._add(self.sequences[place], *choices_of(first, self._policy.depth))
 
     def _add(self, sequence: SequenceState, choice: Choice) -> None:
         sequence.decoded.add(choice)

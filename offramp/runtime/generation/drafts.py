@@ -55,7 +55,7 @@ class DraftingBatch(DecodingBatch):
         )
         first_stage = int(confidence is not None)
         outputs = self._passes.whole(list(ids), list(ids.values()), rules, False, first_stage)
-        choices = iter(choices_of(outputs, self._info.num_layers))
+        choices = iter(choices_of(outputs, self._policy.depth))
         for slot, (_, *draft) in ids.items():
             self._verify(slot, draft, list(islice(choices, len(draft) + 1)))
         return []

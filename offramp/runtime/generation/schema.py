@@ -167,6 +167,11 @@ class DecodingPolicy(Document):
         return self
 
     @property
+    def depth(self) -> int:
+        """The last layer that it runs. With a static exit, that is not the model's last."""
+        return self.stages[-1].depth
+
+    @property
     def joined(self) -> bool:
         """Whether its exits lie within one graph, which all the stages name."""
         return self.vocabulary is None and len(self.stages) > 1

@@ -100,7 +100,9 @@ def _by_decoder(found: list[Estimate], tune: GeneratorTrials) -> list[list[Estim
     for each in sorted(found, key=lambda each: each.time):
         plan = each.plan
         if not plan.exits and tune.bench.is_greedy(plan) and each.loss <= tune.settings.tolerance:
-            groups[plan.precision, plan.value("screen", False)].append(each)
+            groups[plan.precision, plan.value("screen", False), plan.value("layers", 0)].append(
+                each
+            )
     return list(groups.values())
 
 

@@ -17,7 +17,7 @@ FIRST_AIM = 0.6  # of the room that is left
 
 def propose(found: list[Estimate], tune: GeneratorTrials, power: Power) -> list[Estimate]:
     bench, settings = tune.bench, tune.settings
-    base = _with_room([each for each in found if bench.is_greedy(each.plan)], power)
+    base = with_room([each for each in found if bench.is_greedy(each.plan)], power)
     if base is None or not bench.heads["fp32"]:
         return found
     depths, with_exits = tuple(bench.heads["fp32"]), []
@@ -30,7 +30,7 @@ def propose(found: list[Estimate], tune: GeneratorTrials, power: Power) -> list[
     return found + with_exits
 
 
-def _with_room(found: Sequence[Estimate], power: Power) -> Estimate | None:
+def with_room(found: Sequence[Estimate], power: Power) -> Estimate | None:
     """Picks the plan to add exits to: the fastest that has room for them, or else the safest."""
     tolerance = power.tune.settings.tolerance
     if roomy := [each for each in found if each.loss <= min(ROOMY * tolerance, power.aim())]:

@@ -23,7 +23,7 @@ class Sources:
         # A chunk of one token rounds differently, so it is used only where all chunks are such.
         self._least = 2 if policy.drafts or policy.beams > 1 else 1
         self._widest = MOST_DRAFTED + 1 if policy.drafts else policy.beams
-        self.buffers = Buffers("source_", range(1, info.num_layers + 1), info)
+        self.buffers = Buffers("source_", range(1, policy.depth + 1), info)
         self._lengths = np.ones(0, np.int32)
         self._encoded: deque[list[Array]] = deque()  # of the rows that come next
 
