@@ -5,11 +5,12 @@ Each is tested from its safest threshold on, as in the paper. See docs/benchmark
 
 import random
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
 from time import perf_counter
+from typing import TypeVar
 
 import click
 import figures
@@ -33,8 +34,7 @@ from offramp.export.generation.backbone import write_original
 from offramp.export.generation.checkpoint import load_checkpoint
 from offramp.export.options import ModelOptions
 from offramp.runtime.backends.engine import Array
-from offramp.runtime.encoder.exit_loop import NEVER
-from offramp.runtime.generation.schema import MEASURES
+from offramp.runtime.generation.schema import MEASURES, DecodingPolicy
 from offramp.runtime.inputs.tokenizer import Tokens
 from offramp.runtime.losses.distances import DISTANCES
 
@@ -43,6 +43,7 @@ HARMS = (0.05, 0.12, 0.25, 0.5, 0.9, 1.5, 2.5, 4)  # of a path's steps, as `repl
 BASE = Plan("int8").using(Screened())
 TUNE_ROWS, TIMED_TOKENS = 100, 2_000
 
+K = TypeVar("K")
 Paths = dict[str, list[Plan]]  # by name, the safest plan first
 
 
@@ -58,7 +59,6 @@ def main(bundle: Path, heldout: Path, stock: str, threads: int) -> None:
     with workbench(bundle, threads=threads) as bench:
         paths, losses = paths_from(bench, bench.encode(tune[:TUNE_ROWS])), judge(bench, calibration)
         chosen: dict[str, Plan | None] = {"fine-tuned, fp32": ORIGINAL, "no exits": BASE}
-        chosen["one check, no exit taken"] = BASE.with_exits({3: NEVER}, "classifier")
         for consistency, tolerance in PROMISES:
             for name, path in paths.items():
                 plan = last_to_pass(path, partial(losses, consistency), tolerance)
@@ -98,10 +98,11 @@ def last_to_pass(
 
 
 def times(
-    bench: GeneratorWorkbench, plans: list[Plan], rows: Sequence[Tokens]
-) -> dict[Plan, tuple[float, float]]:
+    bench: GeneratorWorkbench, policies: Mapping[K, DecodingPolicy], rows: Sequence[Tokens]
+) -> dict[K, tuple[float, float]]:
     """Milliseconds for a token after the first, and for a whole row. The plans take turns."""
-    decoders, rng = {plan: bench.load(bench.policy(plan)) for plan in plans}, random.Random(0)
+    decoders = {plan: bench.load(policy) for plan, policy in policies.items()}
+    plans, rng = list(decoders), random.Random(0)
     totals = {plan: np.zeros(3) for plan in plans}  # seconds to the first token, after it, tokens
     for row in rows:
         for plan in rng.sample(plans, len(plans)):
@@ -128,7 +129,8 @@ def print_table(
     decoded = {plan: bench.decode(plan, tokens, "Judging") for plan in plans}
     against = partial(TextJudge, DISTANCES["rouge-l"], bench.texts(decoded[ORIGINAL]))
     written = np.cumsum([len(each.tokens) for each in decoded[ORIGINAL]])
-    ms = times(bench, plans, tokens[: np.searchsorted(written, TIMED_TOKENS) + 1])
+    policies = {plan: bench.policy(plan) for plan in plans}
+    ms = times(bench, policies, tokens[: np.searchsorted(written, TIMED_TOKENS) + 1])
 
     def judged(texts: list[str | None]) -> list[float]:
         scores = quality(texts, references)

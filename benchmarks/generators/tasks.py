@@ -67,7 +67,7 @@ TASKS = {
         ("wmt_en_de.train", 9000, 10200),
         ("wmt_en_de.train", 10800, None),
         ("wmt_en_de.train", 10200, 10800),
-        scripts=(("measures",),),
+        scripts=(("measures",), ("checks",)),
         reading=("--prefix", "translate English to German: ", "--max-new-tokens", 128),
         lessons=lambda data: _some_references(_read(data, ("wmt_en_de.train", 0, 9000)), 2000),
     ),
