@@ -73,7 +73,7 @@ TASKS = {
     ),
     "calm-summaries": Task(
         "google-t5/t5-small",
-        ("--tolerance", 0.25),
+        ("--consistency", "risk", "--tolerance", 0.05),
         ("cnn_dm", 400, 600),
         ("cnn_dm", 880, None),
         ("cnn_dm", 600, 880),

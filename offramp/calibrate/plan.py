@@ -28,7 +28,7 @@ class Setting(ABC):
         """Describes it in a few words, for the progress messages and the certificate."""
 
     def in_spec(self, spec: Any, stored: Mapping[str, Any]) -> Any:
-        """Changes an encoder, or a generator's, before it is lowered. `stored` is by precision."""
+        """Changes an encoder before it is lowered. `stored` is by precision."""
         return spec
 
     def in_policy(self, policy: Any, bench: Any) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from offramp.calibrate.generation.levers.drafts import Copying
-from offramp.calibrate.generation.levers.fp32_blocks import Fp32Blocks
 from offramp.calibrate.generation.levers.precision import EncoderPrecision, in_precisions
 from offramp.calibrate.generation.levers.screen import Screened
 from offramp.calibrate.generation.levers.static_exit import StaticExit
@@ -39,7 +38,7 @@ class GeneratorSystems(Systems):
     def rival(self, precision: str) -> Plan:
         if precision == self.certificate.precision:
             return self.base
-        dropped = (EncoderPrecision, Fp32Blocks, *[Screened] * (precision == "fp32"))
+        dropped = (EncoderPrecision, *[Screened] * (precision == "fp32"))
         plan = Plan().using(*(each for each in self.base.settings if not isinstance(each, dropped)))
         return in_precisions(plan, precision, precision if self.served.encoder else "fp32")
 

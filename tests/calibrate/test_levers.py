@@ -14,7 +14,6 @@ from offramp.calibrate.encoder.levers.rerun import Rerunning
 from offramp.calibrate.encoder.levers.student import Studying
 from offramp.calibrate.encoder.trials import TierSetting
 from offramp.calibrate.encoder.workbench import EncoderWorkbench
-from offramp.calibrate.generation.levers.fp32_blocks import Fp32Blocks
 from offramp.calibrate.generation.levers.static_exit import StaticExit
 from offramp.calibrate.generation.workbench import GeneratorWorkbench
 from offramp.calibrate.kinds import kind_for, plan_of
@@ -39,7 +38,7 @@ CASES = [
         Plan("int8").using(Studying(0.9), Gating(1.5, 2.5, None)),
         "precision student gate",
     ),
-    ("6-drafts", plan_with("int8", "int8-rows").using(Fp32Blocks((1,))), "precision"),
+    ("6-drafts", plan_with("int8", "int8-rows"), "precision"),
     ("6-drafts", plan_with(copied=(1, 2)).using(StaticExit(1)), "drafts exits"),
     ("6-beams", plan_with(beams=1), "beams"),
     (

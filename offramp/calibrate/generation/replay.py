@@ -22,7 +22,7 @@ from offramp.runtime.inputs.tokenizer import Tokens
 
 # CALM's grid, with finer steps at the top, where a tolerance of a few percent is decided.
 THRESHOLDS = (0.999, 0.997, 0.99, 0.98, 0.97, *(step / 20 for step in range(19, 0, -1)))
-MOST_LIVE = 3  # a check costs over half of a small layer
+MOST_LIVE = 3  # a check costs about as much as a small layer
 FILL = 0.1  # of a layer: the later cost of a skipped token's keys and values
 
 

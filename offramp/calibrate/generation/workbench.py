@@ -91,10 +91,7 @@ class GeneratorWorkbench:
         if of_encoder is None or self.reference.encoder is None:
             return {}
         lowering = self.backend.lowering
-        encoders = {name: spec.encoder for name, spec in self.specs.items() if spec.encoder}
-        encoder = encoders[stored(of_encoder)]
-        for setting in plan.settings:
-            encoder = setting.in_spec(encoder, encoders)
+        encoder = self.specs[stored(of_encoder)].encoder
         # Cross-attention's keys are made for many tokens at once, as the encoder's states are.
         of_keys = of_encoder if of_encoder == "int8-rows" else plan.precision
         decoder = self._spec(plan, of_keys).decoder

@@ -153,7 +153,7 @@ class DecodingPolicy(Document):
     beams: Annotated[int, Field(gt=0, le=MOST_BEAMS)] = optional(1)
     weights: FileName = optional(UNPRUNED)  # or the name of a pruned decoder
     most_rows: MostRows | None = optional(None)
-    fp32_blocks: tuple[NonNegativeInt, ...] = optional(())  # of an encoder that is in 8 bits
+    fp32_blocks: tuple[NonNegativeInt, ...] = optional(())  # no calibration now keeps any
     # Of stages that are not joined, by depth: the graph for the features of a token that leaves.
     adapters: dict[int, FileName] = optional({})
 
