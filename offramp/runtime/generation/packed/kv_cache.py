@@ -56,6 +56,7 @@ class Cache:
         self.buffers = Buffers("", layers, info)
         self.held: dict[int, int] = defaultdict(int)  # tokens, by slot
         self.skipped: dict[int, list[Array]] = defaultdict(list)
+        self._layouts = ["layout"]  # the inputs that give a chunk's width
         self._bound: object = None
 
     def run(
@@ -74,8 +75,9 @@ class Cache:
             inputs["skipped"] = np.array([state for slot in slots for state in self.skipped[slot]])
         else:
             inputs["skipped"] = inputs["hidden"][:0]
-        window = range(slots[0], slots[-1] + 1) if prompt else range(end)
-        widest = self._lay_out(inputs, window, slots, waiting, tuple(sizes), prompt)
+        window, least = _window(slots, end, prompt), 2 if prompt else self._least
+        inputs |= _slot_layout(window, tuple(slots), waiting, tuple(sizes), least, prompt)
+        widest = max(inputs[name].shape[1] for name in self._layouts)
         # The kernel wants room for the widest chunk after every slot's tokens.
         longest = max(held[slot] for slot in window)
         self.reserve(end, longest + widest + 1, longest)
@@ -99,20 +101,6 @@ class Cache:
         """The slot then ends with these tokens' keys and values."""
         self.held[slot] = stop = start + contents.shape[2]
         self.buffers.array[:, slot, :, start:stop] = contents
-
-    def _lay_out(
-        self,
-        inputs: Arrays,
-        window: range,
-        slots: Sequence[int],
-        waiting: tuple[int, ...],
-        sizes: tuple[int, ...],
-        prompt: bool,
-    ) -> int:
-        """Adds the inputs that seat the tokens, and returns the width of a slot's chunk."""
-        least = 2 if prompt else self._least
-        inputs |= _slot_layout(window, tuple(slots), waiting, sizes, least, prompt)
-        return int(inputs["layout"].shape[1])
 
     def _bind(self, window: range) -> None:
         sources = self._sources
@@ -138,13 +126,21 @@ class JoinedCache(Cache):
         super().__init__(engine, range(1, info.num_layers + 1), info, policy, sources)
         # By an exit's depth and then by slot: the states that the stage after it has not seen.
         self._unseen = {x.depth: defaultdict[int, list[Array]](list) for x in policy.stages[:-1]}
-        stems = "skipped", "layout", "counts", "picks"
-        self._names = [[f"{stem}_{depth}" for stem in stems] for depth in self._unseen]
-        self._none = np.zeros((0, engine.width(self._names[0][0])), np.float32)
+        self._layouts += [f"layout_{depth}" for depth in self._unseen]
+        self._none = np.zeros((0, engine.width(f"skipped_{min(self._unseen)}")), np.float32)
 
     def run(
         self, slots: Sequence[int], sizes: Sequence[int], inputs: Arrays, end: int, prompt: bool
     ) -> Arrays:
+        window = _window(slots, end, prompt)
+        for depth, unseen in self._unseen.items():
+            waiting = tuple(len(unseen[slot]) for slot in slots)
+            states = [state for slot in slots for state in unseen[slot]]
+            inputs[f"skipped_{depth}"] = np.array(states) if states else self._none
+            # What a slot has waiting depends on the other rows, and attention rounds a lone token
+            # differently. So a spare one follows each slot's, and is overwritten later.
+            own = _slot_layout(window, tuple(slots), waiting, tuple(sizes), 2, prompt, spare=1)
+            inputs |= {f"{name}_{depth}": own[name] for name in ("layout", "counts", "picks")}
         outputs = super().run(slots, sizes, inputs, end, prompt)
         deepest = max(outputs["depth"].tolist())
         for depth, unseen in self._unseen.items():
@@ -153,33 +149,16 @@ class JoinedCache(Cache):
                     unseen[slot].clear()
                 else:
                     unseen[slot].append(outputs["hidden"][line])
-        return outputs if not prompt else {name: outputs[name] for name in ("token", "score")}
+        return outputs
 
     def clear(self, slot: int) -> None:
         super().clear(slot)
         for unseen in self._unseen.values():
             unseen[slot].clear()
 
-    def _lay_out(
-        self,
-        inputs: Arrays,
-        window: range,
-        slots: Sequence[int],
-        waiting: tuple[int, ...],
-        sizes: tuple[int, ...],
-        prompt: bool,
-    ) -> int:
-        widest = super()._lay_out(inputs, window, slots, waiting, sizes, prompt)
-        for (skipped, *names), unseen in zip(self._names, self._unseen.values(), strict=True):
-            waiting = tuple([len(unseen[slot]) for slot in slots])
-            states = [state for slot in slots for state in unseen[slot]]
-            inputs[skipped] = np.array(states) if states else self._none
-            # What a slot has waiting depends on the other rows, and attention rounds a lone token
-            # differently. So a spare one follows each slot's, and is overwritten later.
-            own = _slot_layout(window, tuple(slots), waiting, sizes, 2, prompt, spare=1)
-            inputs.update(zip(names, own.values(), strict=False))
-            widest = max(widest, own["layout"].shape[1])
-        return widest
+
+def _window(slots: Sequence[int], end: int, prompt: bool) -> range:
+    return range(slots[0], slots[-1] + 1) if prompt else range(end)
 
 
 @lru_cache(maxsize=256)
