@@ -56,13 +56,14 @@ class Recorder:
 
     def totals(self) -> dict[str, float]:
         """Adds up the seconds of each name."""
-        found: dict[str, float] = defaultdict(float)
-        for span in self.spans:
-            found[span.name] += span.length
-        return found
+        return defaultdict(float, {name: sum(own) for name, own in self.lengths().items()})
 
-    def typical(self, average: Callable[[list[float]], float]) -> dict[str, float]:
-        return {x: average([y.length for y in self.spans if y.name == x]) for x in self.totals()}
+    def lengths(self) -> dict[str, list[float]]:
+        """Lists the seconds of each name's spans."""
+        found = defaultdict(list)
+        for span in self.spans:
+            found[span.name].append(span.length)
+        return found
 
 
 class Patched:

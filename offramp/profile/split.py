@@ -25,6 +25,7 @@ ROUNDS = 3
 LEAST = 1e-9  # seconds
 
 Calls = Sequence[Sequence[Text]]
+Rounds = list[dict[str, list[float]]]  # the seconds of each round's spans, by name
 
 
 def split(
@@ -36,9 +37,12 @@ def split(
     is shared out as they take it when each layer is an engine of its own.
     """
     recorder = systems.recorder(served, systems.served)
-    totals, weights = _record(recorder, calls), _weights(systems, threads, calls)
+    heads = tuple(stage.depth for stage in systems.served.stages[:-1])  # one may only draft
+    totals, rounds = _record(recorder, calls), _by_layer(systems, heads, threads, calls)
+    # Averages, since a fine-tuned decoder writes other texts than the one with no exits.
+    weights = _weights(rounds, heads, fmean)
     if getattr(systems.served, "joined", False):
-        steps = _weights(systems, threads, calls, median)  # no exit spares a prompt's pass
+        steps = _weights(rounds, heads, median)  # no exit spares a prompt's pass
         for part, runs in _runs(systems.served, served, calls).items():
             weights[part] = max(weights[part] - steps[part] * (1 - runs), LEAST)
     python = 2 * totals[CALL] - sum(totals.values())
@@ -51,11 +55,8 @@ def split(
     return {n: 1000 * s / rows for n, s in (seconds | {"Python": python}).items()}, recorder.spans
 
 
-def _weights(
-    systems: Systems, threads: int, calls: Calls, average: Callable[[list[float]], float] = fmean
-) -> dict[str, float]:
-    """A head weighs what it adds to its layer."""
-    heads = tuple(stage.depth for stage in systems.served.stages[:-1])  # one may only draft
+def _by_layer(systems: Systems, heads: tuple[int, ...], threads: int, calls: Calls) -> Rounds:
+    """Times each layer as an engine of its own, with and without its head."""
     calls = calls[: max(1, systems.weighed_rows // len(calls[0]))]
     policies = [
         systems.policy(systems.base, exits, layered=True) for exits in dict.fromkeys([(), heads])
@@ -68,9 +69,15 @@ def _weights(
         for call in calls:
             for recorder in recorders:
                 _record(recorder, [call])
-        # Averages, since a fine-tuned decoder writes other texts than the one with no exits.
-        rounds.append(recorders[-1].typical(average) | recorders[0].typical(average))
-    weights = {name: float(np.median([each[name] for each in rounds])) for name in rounds[0]}
+        rounds.append(recorders[-1].lengths() | recorders[0].lengths())
+    return rounds
+
+
+def _weights(
+    rounds: Rounds, heads: tuple[int, ...], average: Callable[[list[float]], float]
+) -> dict[str, float]:
+    """A head weighs what it adds to its layer."""
+    weights = {name: median(average(each[name]) for each in rounds) for name in rounds[0]}
     for depth in heads:
         added = weights[f"layer {depth}, head {depth}"] - weights[f"layer {depth}"]
         weights[f"head {depth}"] = max(added, LEAST)
